@@ -1,0 +1,55 @@
+"""Settings for the table and its folds, shared by every command that reads data."""
+
+from dataclasses import dataclass, field
+from string import Formatter
+from typing import Any, Literal
+
+from finetune.config.fields import OUTSIDE_IDENTITY, limits
+
+Metric = Literal["mcrmse", "rmse", "mae", "pearson", "spearman", "qwk", "log_loss", "accuracy"]
+
+
+@dataclass
+class Data:
+    """A source is a path, an `hf://name:split` data set or, from Python, a DataFrame or `datasets.Dataset`."""
+
+    train: Any = field(default=None, metadata=OUTSIDE_IDENTITY)
+    test: Any = field(default=None, metadata=OUTSIDE_IDENTITY)
+    id: str | None = None
+    text: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)
+    weight: str | None = None
+    encoding: str = field(default="utf-8", metadata=OUTSIDE_IDENTITY)
+    columns: list[str] | None = field(default=None, metadata=OUTSIDE_IDENTITY)
+    join: Any = field(default=None, metadata=OUTSIDE_IDENTITY)
+    join_on: str | None = None
+    # Part name -> fixed text with {column} fields, in input order. It stands in for `text`.
+    template: dict[str, str] = field(default_factory=dict)
+    # Parts in the order that they are cut. Parts not named are cut last, the longest first.
+    cut_order: list[str] = field(default_factory=list)
+    # [regular expression, replacement] pairs, applied in order to the columns' text.
+    replace: list[list[str]] = field(default_factory=list)
+
+    @property
+    def id_column(self) -> str:
+        return self.id or "id"
+
+    @property
+    def text_columns(self) -> list[str]:
+        """The columns that make up the input, in order of first use."""
+        fields = (name for part in self.template.values() for _, name, _, _ in Formatter().parse(part) if name)
+        return list(dict.fromkeys(fields)) if self.template else self.text
+
+
+@dataclass
+class CrossValidation:
+    folds: int = field(default=5, metadata=limits(0))
+    group: str | None = None
+    seed: int = field(default=0, metadata=limits(0))
+    column: str | None = None
+    from_run: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
+    only: list[int] | None = field(default=None, metadata=OUTSIDE_IDENTITY)
+    full_fits: int = field(default=0, metadata=limits(0))
+    # Which models predict new text. `auto` is all that the run has.
+    predict_with: Literal["auto", "folds", "full"] = "auto"

@@ -1,0 +1,87 @@
+"""Tiny random backbones and made-up tables, so that tests need no download."""
+
+import numpy as np
+import pandas as pd
+
+GOOD = ["clear", "strong", "vivid", "precise", "fluent", "careful"]
+BAD = ["vague", "weak", "dull", "sloppy", "broken", "muddled"]
+PLAIN = ["the", "a", "essay", "story", "idea", "writer", "shows", "makes", "and", "with", "of", "point", "word"]
+RARE = ["zebra", "quartz"]  # In the vocabulary, but never in `table`.
+
+SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
+_DEBERTA = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_biased_input": False}
+_DEBERTA_V3 = _DEBERTA | {"position_buckets": 16, "norm_rel_ebd": "layer_norm", "share_att_key": True}
+_DECODER = {"num_key_value_heads": 1, "head_dim": 16}
+
+# name -> (model type, settings). Backbones with a position limit take 64 tokens.
+ENCODERS = {
+    "deberta-v1": ("deberta", _DEBERTA | {"max_position_embeddings": 32}),
+    "deberta-v2": ("deberta-v2", _DEBERTA_V3 | {"max_position_embeddings": 32, "conv_kernel_size": 3}),
+    "deberta-v3": ("deberta-v2", _DEBERTA_V3 | {"max_position_embeddings": 32}),
+    "roberta": ("roberta", {"max_position_embeddings": 66, "type_vocab_size": 1}),
+    "xlm-roberta": ("xlm-roberta", {"max_position_embeddings": 66, "type_vocab_size": 1}),
+    "bert": ("bert", {}),
+    "electra": ("electra", {"embedding_size": 16}),
+    "distilbert": ("distilbert", {"hidden_dim": 48}),
+    "modernbert": ("modernbert", {"local_attention": 8, "global_attn_every_n_layers": 2}),
+}
+DECODERS = {
+    "llama": ("llama", _DECODER),
+    "qwen2": ("qwen2", _DECODER),
+    "qwen3": ("qwen3", _DECODER),
+    "mistral": ("mistral", _DECODER | {"sliding_window": 8}),
+    "gemma": ("gemma", _DECODER),
+    "gemma2": ("gemma2", _DECODER | {"sliding_window": 8, "attn_logit_softcapping": 0.05}),
+    "gemma3": ("gemma3_text", _DECODER | {"sliding_window": 8, "sliding_window_pattern": 2}),
+}
+PADDED = {"mpnet": ("mpnet", {"max_position_embeddings": 66}), "albert": ("albert", {"embedding_size": 16})}
+FAMILIES = ENCODERS | DECODERS | PADDED
+
+
+def tokenizer(family="bert"):
+    """WordPiece over the made-up words. A decoder's adds no special tokens and has no separator."""
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789"
+    words = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *GOOD, *BAD, *PLAIN, *RARE, *".,!?|:[]", *letters]
+    vocab = {word: index for index, word in enumerate(dict.fromkeys(words + [f"##{each}" for each in letters]))}
+    core = Tokenizer(models.WordPiece(vocab, unk_token="[UNK]"))
+    core.normalizer = normalizers.Lowercase()
+    core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    if family in DECODERS:
+        return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="[UNK]", eos_token="[SEP]")
+    core.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    names = {"cls_token": "[CLS]", "pad_token": "[PAD]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
+    inputs = ["input_ids", *(["token_type_ids"] if family in ("bert", "electra") else []), "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=inputs, **names)
+
+
+def save_backbone(folder, family="bert", **changes):
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    model_type, settings = FAMILIES[family]
+    words = tokenizer(family)
+    common = {"vocab_size": len(words), "max_position_embeddings": 64, "initializer_range": 0.1}
+    ids = {"pad_token_id": 1, "bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2}
+    config = AutoConfig.for_model(model_type, **(SIZES | common | ids | settings | changes))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        AutoModel.from_config(config).save_pretrained(folder)
+    words.save_pretrained(folder)
+    return str(folder)
+
+
+def table(rows=40, seed=0, longest=40):
+    """Texts whose `score` follows their share of good words, and whose `size` follows their length."""
+    random = np.random.default_rng(seed)
+    records = []
+    for index in range(rows):
+        quality, length = random.random(), int(random.integers(4, longest))
+        kinds = random.choice(3, length, p=[0.7 * quality, 0.7 * (1 - quality), 0.3])
+        endings = random.choice([" ", ". ", ".\n\n"], length, p=[0.8, 0.15, 0.05])
+        words = [random.choice((GOOD, BAD, PLAIN)[kind]) + end for kind, end in zip(kinds, endings, strict=True)]
+        score = 3 + 2 * float((kinds == 0).mean() - (kinds == 1).mean())
+        records.append((f"{seed}-{index:03}", "".join(words).strip(), f"topic {index % 4}", score, 1000.0 * length))
+    return pd.DataFrame(records, columns=["id", "text", "topic", "score", "size"])
