@@ -1,0 +1,1 @@
+"""Applies any kind of run to new rows, from stored arrays."""

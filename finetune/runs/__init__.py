@@ -1,0 +1,1 @@
+"""The run folder: files only, no torch."""

@@ -1,0 +1,165 @@
+"""Files and folders that appear whole or not at all, and their fingerprints."""
+
+import errno
+import hashlib
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock
+
+from finetune.errors import UserError
+
+_STAGE = ".finetune-partial-"
+# safetensors and tokenizers raise their own error types, which carry only the system's wording.
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+@contextmanager
+def atomic_file(path: str | Path) -> Iterator[Path]:
+    """Yield a temporary path, with the same file name, that replaces `path` if the block succeeds."""
+    path = Path(path)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    with _stage(path) as stage:
+        yield stage / path.name
+        _sync(stage / path.name)
+        (stage / path.name).replace(path)
+
+
+@contextmanager
+def atomic_folder(path: str | Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `path` if the block succeeds.
+
+    A folder already at `path` is moved away first, so for an instant there is neither. Where one of the two must
+    survive a kill, give each version its own name.
+    """
+    path = Path(path)
+    with _stage(path) as stage:
+        (stage / "new").mkdir()
+        yield stage / "new"
+        for entry in stage.rglob("*"):
+            _sync(entry)
+        if path.exists():
+            path.rename(stage / "old")
+        (stage / "new").rename(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to create something at `path` into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Fix that, or choose another place.") from error
+
+
+@contextmanager
+def _stage(path: Path) -> Iterator[Path]:
+    """A private folder beside `path`. Its lock tells a living writer from a killed one."""
+    holder = None
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove_leftovers(path.parent)
+            holder = Path(tempfile.mkdtemp(prefix=_STAGE, dir=path.parent))
+        with FileLock(holder / "lock"):
+            (holder / "stage").mkdir()
+            yield holder / "stage"
+            _sync(path.parent)
+    except Exception as error:
+        if not isinstance(error, UserError) and (cause := next((each for each in _NO_ROOM if each in str(error)), "")):
+            raise UserError(
+                f"The disk is full: {path} could not be written ({cause}). Nothing that was saved before is lost. "
+                "Free some space and run the same command again."
+            ) from error
+        raise
+    finally:
+        if holder:
+            shutil.rmtree(holder, ignore_errors=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Remove what killed writers left in `folder`."""
+    # A writer makes `stage` only once it holds its lock, so one that is just starting is not matched.
+    for stage in list(folder.glob(f"{_STAGE}*/stage")):
+        with suppress(OSError), FileLock(stage.parent / "lock", blocking=False):  # filelock's Timeout is an OSError.
+            shutil.rmtree(stage.parent, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with atomic_file(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: str | Path, value: Any) -> None:
+    """Write strict JSON: numpy values become plain ones, and NaN and infinity become null."""
+    write_text(path, json.dumps(_plain(value), indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: str | Path) -> Any:
+    with reading(path):
+        return json.loads(Path(path).read_bytes())
+
+
+def write_yaml(path: str | Path, value: Any) -> None:
+    write_text(path, yaml.safe_dump(value, sort_keys=False, allow_unicode=True))
+
+
+def read_yaml(path: str | Path) -> Any:
+    with reading(path):
+        return yaml.safe_load(Path(path).read_bytes())
+
+
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Turn a missing or damaged file of a run into a message."""
+    try:
+        yield
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        cause = getattr(error, "strerror", None) or str(error).strip()
+        raise UserError(f"Cannot read {path}: {cause}. Restore the file, or make the run again.") from error
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def digest(value: Any) -> str:
+    """A fingerprint of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def file_fingerprint(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def backbone_fingerprint(name: str) -> str:
+    """What stands for a backbone in an identity: a Hub name itself, or the contents of a folder's files."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return name
+    files = sorted(each for each in folder.iterdir() if each.is_file() and not each.name.startswith("."))
+    return digest({each.name: file_fingerprint(each) for each in files})

@@ -1,0 +1,155 @@
+"""Starting a run: its identity, its folder and its first files."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from finetune.config.parse import to_dict
+from finetune.data.rows import fingerprint
+from finetune.errors import UserError
+from finetune.runs.files import atomic_file, digest, read_yaml, remove_leftovers, write_json, write_yaml
+from finetune.runs.run import FORMAT, Run, lock, read_manifest, shown
+
+_SHARED = ("data", "cv", "metric")
+
+
+def start_run(
+    kind: str,
+    config: Any,
+    rows: pd.DataFrame,
+    test: pd.DataFrame | None,
+    *,
+    name: str,
+    sources: Mapping[str, Sequence[Run]] = {},
+    inputs: Mapping[str, str] = {},
+    inherited: Mapping[str, Any] | None = None,
+) -> Run:
+    """Open the run that these settings and rows make, creating its folder if it is new.
+
+    name: starts the default folder's name. Of a Hub name or a path, the last part is used.
+    inputs: further fingerprints. One that is named after a setting, such as "model.backbone", stands in for it.
+    inherited: the `data`, `cv` and `metric` of a config that has none. By default, those of its first source.
+    """
+    settings = to_dict(config)
+    if "data" not in settings:
+        first = next(run for runs in sources.values() for run in runs)
+        settings = {**(inherited or {key: first.config[key] for key in _SHARED}), **settings}
+    made_from = describe(config, rows, test, sources=sources, inputs=inputs)
+    identity = digest([kind, made_from])
+    folder = run_folder(config.out, name, identity)
+    manifest = {
+        "format": FORMAT,
+        "kind": kind,
+        "identity": identity,
+        "models": _model_names(rows, settings["cv"].get("full_fits", 0)),
+        "sources": {role: [_reference(run, folder) for run in runs] for role, runs in sources.items() if runs},
+        "made_from": made_from,
+    }
+    _check_free(folder, manifest)  # Before the lock, whose file would be a change to a folder that is not ours.
+    with lock(folder, "start", wait=True):
+        if _check_free(folder, manifest) != manifest:  # New, or its sources have moved.
+            write_json(folder / "run.json", manifest)
+        remove_leftovers(folder)
+        _write_settings(folder / "config.yaml", settings, inputs)
+        for file, frame in (("rows.parquet", rows), ("test.parquet", test)):
+            if frame is not None and not (folder / file).exists():
+                with atomic_file(folder / file) as temporary:
+                    frame.to_parquet(temporary, index=False)
+        if not (folder / "metrics.json").exists():
+            selected = any(run.selected_on_validation for runs in sources.values() for run in runs)
+            about = {"format": FORMAT, "kind": kind, "identity": identity, "metric": settings["metric"]}
+            scores = {"cv": None, "folds": {}, "targets": {}, "test": None}
+            write_json(
+                folder / "metrics.json", about | scores | {"complete": False, "selected_on_validation": selected}
+            )
+    return Run(folder)
+
+
+def describe(
+    config: Any,
+    rows: pd.DataFrame,
+    test: pd.DataFrame | None,
+    *,
+    sources: Mapping[str, Sequence[Run]] = {},
+    inputs: Mapping[str, str] = {},
+) -> dict[str, Any]:
+    """All that an identity is made from, by the names under which a difference is shown."""
+    settings = _flatten(to_dict(config, identity_only=True))
+    if template := getattr(getattr(config, "data", None), "template", None):
+        settings["data.template"] = list(template)  # The order of the parts matters; that of other keys does not.
+    data = {"training rows": fingerprint(rows), "test rows": None if test is None else fingerprint(test)}
+    runs = {role: [run.fingerprint for run in each] for role, each in sources.items() if each}
+    return json.loads(json.dumps({**settings, **inputs, **data, **runs}, sort_keys=True))
+
+
+def run_folder(out: str | None, name: str, identity: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", Path(name).name).strip(".-") or "run"
+    return (Path(out).expanduser() if out else Path("runs", f"{stem}-{identity[:8]}")).absolute()
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _model_names(rows: pd.DataFrame, full_fits: int) -> list[str]:
+    folds = [f"fold-{fold}" for fold in sorted(rows["fold"].unique()) if fold >= 0]
+    return folds + [f"full-{index}" for index in range(full_fits if folds else max(full_fits, 1))]
+
+
+def _reference(source: Run, folder: Path) -> dict[str, str]:
+    return {"path": os.path.relpath(source.path.resolve(), folder.resolve()), "fingerprint": source.fingerprint}
+
+
+def _check_free(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
+    """The manifest already in `folder`, if any. Refuses a folder that holds anything but this very run."""
+    fix = "Nothing was changed. Choose another `out`"
+    if folder.is_file():
+        raise UserError(f"{shown(folder)} is a file, not a folder. {fix}.")
+    # Listed first: run.json is a run's first file, so whatever a process beside us has written comes with it.
+    names = sorted(each.name for each in folder.glob("[!.]*") if each.name != "lost+found")
+    if not (folder / "run.json").exists():
+        if names:
+            raise UserError(f"{shown(folder)} holds other files, such as {names[0]}. {fix}, or empty that folder.")
+        return None
+    found = read_manifest(folder)
+    if "exported" in found:
+        raise UserError(f"{shown(folder)} holds an export. {fix}.")
+    if found["kind"] != manifest["kind"]:
+        raise UserError(f"{shown(folder)} holds a {found['kind']} run. {fix}, or delete that folder.")
+    if found["identity"] != manifest["identity"]:
+        lines = "".join(f"  {line}\n" for line in _differences(found["made_from"], manifest["made_from"]))
+        raise UserError(f"{shown(folder)} holds another run:\n{lines}{fix}, or delete that folder.")
+    return found
+
+
+def _differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
+    def show(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    changed = [key for key in there | here if there.get(key) != here.get(key) or (key in there) != (key in here)]
+    return [f"{key}: {show(there.get(key))} there, {show(here.get(key))} now" for key in changed]
+
+
+def _write_settings(path: Path, settings: dict[str, Any], inputs: Mapping[str, str]) -> None:
+    """Write config.yaml once. Later, only follow a path that has moved while its fingerprint stayed."""
+    if not path.exists():
+        write_yaml(path, settings)
+        return
+    stored, moved = read_yaml(path), False
+    for key in inputs.keys() & _flatten(settings).keys():
+        *sections, last = key.split(".")
+        old, new = stored, settings
+        for section in sections:
+            old, new = old[section], new[section]
+        moved |= old[last] != new[last]
+        old[last] = new[last]
+    if moved:
+        write_yaml(path, stored)

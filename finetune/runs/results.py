@@ -1,0 +1,105 @@
+"""Writing and showing a run's predictions and scores."""
+
+import platform
+import resource
+import sys
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from finetune import metrics
+from finetune.config.data import Data
+from finetune.console import say, show_table
+from finetune.data.write import write_csv
+from finetune.runs.files import atomic_file, write_json
+from finetune.runs.run import Run
+from finetune.runs.tables import prediction_columns, score_oof
+
+_LIBRARIES = ("finetune", "numpy", "pandas", "torch", "transformers", "peft", "bitsandbytes", "lightgbm")
+
+
+def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, complete: bool, **extra: Any) -> None:
+    """Write oof.csv, submission.csv and, last, metrics.json with `extra` in it. A finished run's files are kept.
+
+    oof: [rows, targets], NaN where not predicted. test: [test rows, targets].
+    """
+    data = run.data
+    with run.lock("write-results", wait=True):
+        record = run.metrics
+        finished = record["complete"]
+        if finished and not complete:
+            return
+        if oof is not None and (run.rows["fold"] >= 0).any():
+            frame = run.rows[[data.id_column, "fold", *data.targets]]
+            predictions = np.where(frame[["fold"]].to_numpy() >= 0, np.asarray(oof, float), np.nan)
+            frame = frame.assign(**dict(zip(prediction_columns(data.targets), predictions.T, strict=True)))
+            _write_table(frame, run.path / "oof.csv", keep=finished)
+            record |= score_oof(frame, data.targets, run.metric)
+        if test is not None and (rows := run.test_rows) is not None:
+            _write_table(prediction_frame(rows, test, data), run.path / "submission.csv", keep=finished)
+            record["test"] = _score_test(rows, np.asarray(test, float), data.targets, record)
+        if not finished:
+            selected = bool(record["selected_on_validation"] or extra.get("selected_on_validation"))
+            usage = {"versions": _versions(), "seconds": None, "peak_memory": peak_memory()}
+            state = {"complete": complete, "selected_on_validation": selected}
+            write_json(run.path / "metrics.json", record | usage | extra | state)
+
+
+def prediction_frame(rows: pd.DataFrame, predictions: np.ndarray, data: Data) -> pd.DataFrame:
+    """The layout of submission.csv and of `predict`: the id column, then one column per target."""
+    columns = dict(zip(data.targets, np.asarray(predictions, float).T, strict=True))
+    return pd.DataFrame({data.id_column: rows[data.id_column].array, **columns}, copy=False)
+
+
+def peak_memory() -> int:
+    """The most bytes of host memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def show_results(run: Run) -> None:
+    record = run.metrics
+    scores = [(f"fold {fold}", score) for fold, score in record["folds"].items()]
+    if len(record["targets"]) > 1:
+        scores += record["targets"].items()
+    if record["cv"] is not None:
+        scores += [("CV" if record["complete"] else "CV so far", record["cv"])]
+        scores += [("predicting the mean", record.get("baseline"))]
+    if record["test"] is not None:
+        scores += [("test", record["test"])]
+    if scores:
+        show_table(["", record["metric"]], [(name, "undefined" if score is None else score) for name, score in scores])
+    if others := [f"{name} {score:,.4f}" for name, score in record.get("others", {}).items() if score is not None]:
+        say(f"Also: {', '.join(others)}.")
+    if record["selected_on_validation"]:
+        say("Checkpoints were chosen on the validation rows, so the CV score is somewhat optimistic.")
+    if not record["complete"]:
+        missing = [name for name in run.model_names if not (run.path / name).exists()]
+        say(f"The run is incomplete. Still to train: {', '.join(missing)}.")
+    files = [name for name in ("oof.csv", "submission.csv", "metrics.json") if (run.path / name).exists()]
+    say(f"In {run}: {', '.join(files)}")
+
+
+def _write_table(frame: pd.DataFrame, path: Path, *, keep: bool) -> None:
+    if not (keep and path.exists()):
+        with atomic_file(path) as temporary:
+            write_csv(frame, temporary)
+
+
+def _score_test(rows: pd.DataFrame, predictions: np.ndarray, targets: list[str], record: dict) -> float | None:
+    if not all(target in rows for target in targets):
+        return None
+    truth = rows[targets].to_numpy(float)
+    return metrics.score(record["metric"], truth, predictions, thresholds=record.get("thresholds"))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        if name in sys.modules:
+            with suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,309 @@
+"""A run folder, opened for reading. Nothing in it is executed."""
+
+import glob
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from finetune.config.data import Data
+from finetune.errors import UserError
+from finetune.runs import tables
+from finetune.runs.files import digest, file_fingerprint, read_json, read_yaml, reading, write_text, writing
+from finetune.runs.lineage import read_fitted
+
+FORMAT = 1
+FOREIGN = "foreign"
+DROPPED = "weights-dropped.txt"
+
+T = TypeVar("T")
+
+
+class Run:
+    """Any kind of run: `train`, `rescore`, `probe`, `blend`, `stack`, or `foreign` for another program's oof.csv."""
+
+    def __init__(self, path: "str | os.PathLike[str]") -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._cache: dict[str, tuple[tuple[int, ...], Any]] = {}
+        if not is_run(self.path):
+            raise UserError(_not_a_run(self.path, os.fspath(path)))
+        self.manifest: dict[str, Any] = {"format": FORMAT, "kind": FOREIGN, "models": [], "sources": {}}
+        if (self.path / "run.json").exists():
+            self.manifest = read_manifest(self.path)
+        self.kind: str = self.manifest["kind"]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return shown(self.path)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} run {self}>"
+
+    @property
+    def identity(self) -> str:
+        return self.manifest.get("identity") or self.fingerprint
+
+    @property
+    def exported(self) -> bool:
+        return "exported" in self.manifest
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Every resolved setting. `data`, `cv` and `metric` are there in every kind of run."""
+        if self.kind == FOREIGN:
+            id_column, targets = tables.foreign_columns(self.path / "oof.csv")
+            return {"data": {"id": id_column, "targets": targets}, "cv": {}, "metric": "mcrmse"}
+        return read_yaml(self.path / "config.yaml")
+
+    @cached_property
+    def data(self) -> Data:
+        from finetune.config.parse import parse
+
+        return Data(**self.config["data"]) if self.kind == FOREIGN else parse(Data, self.config["data"])
+
+    @property
+    def metric(self) -> str:
+        return self.config["metric"]
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        if self.kind != FOREIGN:
+            return read_json(self.path / "metrics.json")
+        scores = tables.score_oof(self.require_oof(), self.data.targets, self.metric)
+        facts = {"test": None, "complete": self.complete, "selected_on_validation": False}
+        return {"kind": FOREIGN, "metric": self.metric, **scores, **facts}
+
+    @property
+    def complete(self) -> bool:
+        if self.kind != FOREIGN:
+            return self.metrics["complete"]
+        oof = self.require_oof()
+        missing = np.isnan(tables.predictions_of(oof, self.data.targets)) & oof[self.data.targets].notna().to_numpy()
+        return not missing[oof["fold"].to_numpy() >= 0].any()
+
+    @property
+    def selected_on_validation(self) -> bool:
+        return self.kind != FOREIGN and self.metrics["selected_on_validation"]
+
+    @property
+    def oof(self) -> pd.DataFrame | None:
+        """The id column, `fold`, each target and `pred_<target>`. None for a run with no folds, and for an export."""
+        return self._load("oof.csv", lambda path: tables.read_oof(path, self.data))
+
+    @property
+    def submission(self) -> pd.DataFrame | None:
+        return self._load("submission.csv", lambda path: tables.read_submission(path, self.data))
+
+    @property
+    def rows(self) -> pd.DataFrame:
+        """The columns that the run used, and `fold`. A foreign run has no texts."""
+        if self.kind == FOREIGN:
+            return self.require_oof()[[self.data.id_column, *self.data.targets, "fold"]]
+        if (rows := self._load("rows.parquet", pd.read_parquet)) is None:
+            raise UserError(self._lacks("rows.parquet"))
+        return rows
+
+    @property
+    def test_rows(self) -> pd.DataFrame | None:
+        if self.kind == FOREIGN:
+            return None if self.submission is None else self.submission[[self.data.id_column]]
+        return self._load("test.parquet", pd.read_parquet)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the run's predictions do. Moving it, exporting it or dropping its weights changes nothing."""
+        if self.exported:
+            return self.manifest["exported"]["fingerprint"]
+        names = ["oof.csv", "submission.csv"]
+        if not (self.path / "oof.csv").exists():
+            names += [f"{model}/head.safetensors" for model in self.model_names]
+        return digest([self.manifest.get("identity"), *(self._fingerprint_of(name) for name in names)])
+
+    @property
+    def model_names(self) -> list[str]:
+        """The models that the run has once it is complete: `fold-0`, ..., `full-0`, ..."""
+        return self.manifest["models"]
+
+    @property
+    def predicting_models(self) -> list[str]:
+        """The models whose mean predicts new text."""
+        prefix = {"auto": "", "folds": "fold-", "full": "full-"}[self.config["cv"].get("predict_with", "auto")]
+        return [name for name in self.model_names if name.startswith(prefix)]
+
+    def sources(self, role: str) -> "list[Run]":
+        """The runs that this one is built on as "members", "teachers", "start" or "source"."""
+        return [self.source(role, index) for index in range(len(self.manifest["sources"].get(role, [])))]
+
+    def source(self, role: str, index: int = 0) -> "Run":
+        record = self.manifest["sources"][role][index]
+        path = (self.path.resolve() / record["path"]).resolve()
+        if not is_run(path):
+            raise UserError(
+                f"{self} is built on {shown(path)}, which is not there. Put it back at {record['path']} from "
+                f"{self}. To move a run with all that it needs, use `finetune export`."
+            )
+        if (source := Run(path)).fingerprint != record["fingerprint"]:
+            raise UserError(f"{source} has changed since {self} was built on it. Restore it, or make {self} again.")
+        return source
+
+    def fitted_keys(self, model_name: str) -> np.ndarray:
+        """`text_keys` of the rows that a model and its ancestors were fitted on."""
+        if self.kind == "rescore":
+            return self.source("source").fitted_keys(model_name)
+        if self.kind == FOREIGN:
+            raise UserError(f"{self} comes from another program, so what it was fitted on is not known.")
+        if self.exported:
+            raise UserError(self._lacks("record of its training rows"))
+        if self.kind not in ("blend", "stack"):
+            return read_fitted(self.path / model_name)
+        from finetune.data.rows import text_keys
+
+        rows, is_fold = self.rows, model_name.startswith("fold-")
+        if is_fold:
+            rows = rows[rows["fold"] != int(model_name.removeprefix("fold-"))]
+        keys = []
+        for index in read_json(self.path / model_name / "model.json")["members"]:
+            member = self.source("members", index)
+            keys += [member.fitted_keys(name) for name in ([model_name] if is_fold else member.predicting_models)]
+        return np.unique(np.concatenate([*keys, text_keys(rows, self.data)]))
+
+    def require_complete(self) -> None:
+        if self.complete:
+            return
+        if self.kind == FOREIGN:
+            raise UserError(f"{self} is incomplete: its oof.csv has rows with no prediction. Fill them in.")
+        missing = ", ".join(name for name in self.model_names if not (self.path / name).exists())
+        detail = f" (it lacks {missing})" if missing and self.kind != "rescore" else ""
+        raise UserError(f"{self} is incomplete{detail}. Run its command again, without cv.only, to finish it.")
+
+    def require_oof(self) -> pd.DataFrame:
+        if (oof := self.oof) is not None:
+            return oof
+        self.require_complete()
+        if not self.exported and not any(name.startswith("fold-") for name in self.model_names):
+            raise UserError(f"{self} has no folds, so no out-of-fold predictions. Make it with cv.folds of 2 or more.")
+        raise UserError(self._lacks("oof.csv"))
+
+    def require_weights(self) -> None:
+        """Refuse, with the reason, a run that cannot predict new text."""
+        if self.kind == FOREIGN:
+            raise UserError(f"{self} holds another program's predictions and no model, so it cannot predict new text.")
+        if (self.path / DROPPED).exists():
+            raise UserError(
+                f"{self} cannot predict: its weights were dropped to save space (sweep.keep_best). It still blends "
+                "and reports. To predict, train its settings again into another `out`."
+            )
+        self.require_complete()
+
+    def drop_weights(self) -> None:
+        """Free the space of the backbones and adapters. Predictions, curves and the fingerprint stay."""
+        # The note comes first, so that a kill cannot leave half a model that looks whole.
+        write_text(self.path / DROPPED, "This run's weights were dropped. It blends and reports, but cannot predict.\n")
+        for model in self.model_names:
+            for part in ("backbone", "adapter", "tokenizer"):
+                shutil.rmtree(self.path / model / part, ignore_errors=True)
+
+    def lock(self, name: str, *, wait: bool = False) -> AbstractContextManager[None]:
+        """A context in which only this process works on `name`. The system releases it if the process dies."""
+        return lock(self.path, name, wait=wait)
+
+    def _load(self, name: str, reader: Callable[[Path], pd.DataFrame]) -> pd.DataFrame | None:
+        frame = self._cached(name, name, reader)
+        return None if frame is None else frame.copy(deep=False)
+
+    def _fingerprint_of(self, name: str) -> str | None:
+        return self._cached(f"fingerprint of {name}", name, file_fingerprint)
+
+    def _cached(self, key: str, name: str, reader: Callable[[Path], T]) -> T | None:
+        """What `reader` makes of a file, read again only when the file has changed. None if there is no file."""
+        path = self.path / name
+        if not path.exists():
+            return None
+        status = path.stat()
+        version = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if key not in self._cache or self._cache[key][0] != version:
+            with reading(path):
+                self._cache[key] = version, reader(path)
+        return self._cache[key][1]
+
+    def _lacks(self, what: str) -> str:
+        if self.exported:
+            return f"{self} is an export, which only predicts and has no {what}. Use the run that it was made from."
+        return f"{self} has no {what}. Run its command again to restore it."
+
+
+@contextmanager
+def lock(folder: Path, name: str, *, wait: bool) -> Iterator[None]:
+    held = FileLock(folder / ".locks" / name, blocking=wait)
+    with writing(folder):
+        (folder / ".locks").mkdir(parents=True, exist_ok=True)
+        try:
+            held.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another process is working on {name} of {shown(folder)}. Wait for it, or choose other folds with "
+                "cv.only."
+            ) from None
+    try:
+        yield
+    finally:
+        held.release()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / "run.json")
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise UserError(f"{shown(folder)}/run.json was not written by finetune. Rename it, or choose another folder.")
+    if manifest["format"] > FORMAT:
+        raise UserError(
+            f"{shown(folder)} is in run format {manifest['format']}, and this version of finetune reads format "
+            f"{FORMAT}. Upgrade finetune."
+        )
+    return manifest
+
+
+def is_run(path: Path) -> bool:
+    return (path / "run.json").is_file() or (path / "oof.csv").is_file()
+
+
+def shown(path: Path) -> str:
+    """A path as the user would type it here."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def find_runs(patterns: "Iterable[str | os.PathLike[str]]") -> list[Run]:
+    """The runs that paths and globs name, in order and once each. A glob skips what is not a run."""
+    found: dict[Path, Run] = {}
+    for pattern in map(os.fspath, patterns):
+        # A folder's own name may hold brackets, so it is tried as it stands first.
+        paths = [Path(pattern).expanduser()]
+        if not paths[0].exists() and glob.has_magic(pattern):
+            matches = sorted(glob.glob(str(paths[0]), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute path)
+            if not (paths := [Path(each) for each in matches if is_run(Path(each))]):
+                raise UserError(f'No run matches "{pattern}". A run is a folder that holds run.json or oof.csv.')
+        for path in paths:
+            found.setdefault(path.resolve(), Run(path))
+    return list(found.values())
+
+
+def _not_a_run(path: Path, typed: str) -> str:
+    if path.is_file():
+        return f"{typed} is a file. A run is a folder that holds run.json or oof.csv."
+    if not path.is_dir():
+        beside = [shown(each) for each in path.parent.glob("*") if is_run(each)]
+        nearest = get_close_matches(shown(path), beside, n=1)
+        return f"There is no run at {typed}. " + (f'Did you mean "{nearest[0]}"?' if nearest else "Check the path.")
+    if inside := sorted(shown(each) for each in path.iterdir() if is_run(each)):
+        return f'{typed} is not a run, but it holds some. Name one, such as "{inside[0]}", or all with "{typed}/*".'
+    return f"{typed} is not a run: it holds neither run.json nor oof.csv."
