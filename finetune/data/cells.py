@@ -1,0 +1,132 @@
+"""A piece of a table, whatever format it came from, and its cells as text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, time
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from finetune.errors import UserError
+
+MOST_CHARACTERS = 10_000_000
+"""In one text. A long novel has three million."""
+
+TOO_LONG = f"over the limit of {MOST_CHARACTERS:,} characters for one text. Shorten it, or split it into several rows."
+
+
+@dataclass
+class Piece:
+    """Some rows of the wanted columns, under their configured names."""
+
+    table: str
+    header: Sequence[str]
+    columns: dict[str, Any]  # Arrow arrays.
+    # As the user sees them: spreadsheet rows, lines of JSON, or positions from 0 in a DataFrame.
+    numbers: np.ndarray
+    unit: str = "row"
+    # The whole table's length, where its format states it.
+    total: int = 0
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def place(self, row: int) -> str:
+        return f"{self.table}, {self.unit} {self.numbers[row]}"
+
+    def text(self, name: str) -> Any:
+        """A column as Arrow strings, with "" for an empty cell."""
+        column = self.columns[name]
+        if pa.types.is_nested(column.type):
+            row = first(column.is_valid()) or 0
+            raise UserError(f'{self.place(row)}: "{name}" holds a list or an object. It needs one value in each row.')
+        if not (is_text(column) or pa.types.is_integer(column.type)):
+            try:
+                column = pa.array([as_text(cell) for cell in column.to_pylist()], pa.large_string())
+            except UnicodeDecodeError:
+                raise UserError(f'{self.table}: "{name}" holds bytes that are not UTF-8 text. Decode them.') from None
+        column = column if column.type == pa.large_string() else column.cast(pa.large_string())
+        if column.nbytes > MOST_CHARACTERS:
+            row = first(pc.greater(pc.utf8_length(column), MOST_CHARACTERS))
+            if row is not None:
+                raise UserError(f'{self.place(row)}: "{name}" is {TOO_LONG}')
+        return column.fill_null("") if column.null_count else column
+
+    def add_cells(self, name: str, cells: Sequence[Any]) -> None:
+        """Add a column of Python values of any kinds, as text."""
+        try:
+            self.columns[name] = pa.array(cells, pa.large_string())
+        except (pa.ArrowException, UnicodeError):
+            texts = [self._checked_text(name, row, cell) for row, cell in enumerate(cells)]
+            self.columns[name] = pa.array(texts, pa.large_string())
+
+    def _checked_text(self, name: str, row: int, cell: Any) -> bytes:
+        if isinstance(cell, list | tuple | dict | set | np.ndarray):
+            raise UserError(f'{self.place(row)}: "{name}" holds a list or an object. It needs one value in each row.')
+        try:
+            return as_text(cell).encode()
+        except UnicodeError:
+            raise UserError(
+                f'{self.place(row)}: "{name}" holds a broken character, such as half an emoji. Remove it.'
+            ) from None
+
+
+def as_text(cell: Any) -> str:
+    """A value as a spreadsheet shows it. Spreadsheets and pandas turn the id 12 into 12.0, so that is undone."""
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, bytes):
+        return cell.decode()
+    if pd.isna(cell):
+        return ""
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
+        return str(int(cell))
+    return str(cell.date() if isinstance(cell, datetime) and cell.time() == time() else cell)
+
+
+def is_text(column: Any) -> bool:
+    return bool(pa.types.is_large_string(column.type) or pa.types.is_string(column.type))
+
+
+def is_blank(column: Any) -> Any:
+    return pc.equal(pc.utf8_trim_whitespace(column), "")
+
+
+def first(flags: Any) -> int | None:
+    """The first row whose flag is set."""
+    flags = np.asarray(flags)
+    return int(flags.argmax()) if flags.any() else None
+
+
+def quoted(cell: str) -> str:
+    return f'"{cell[:60]}..."' if len(cell) > 60 else f'"{cell}"'
+
+
+def pieces_of_records(
+    table: str,
+    header: Sequence[str],
+    places: dict[str, int],
+    records: Iterable[tuple[int, Sequence[Any]]],
+    size: int,
+    unit: str = "row",
+) -> Iterator[Piece]:
+    """Gather numbered records into pieces, keeping the cells at `places`."""
+    records = iter(records)
+    while True:
+        numbers = []
+        columns: list[tuple[int, list[Any]]] = [(place, []) for place in places.values()]
+        for number, record in islice(records, size):
+            numbers.append(number)
+            for place, cells in columns:
+                cells.append(record[place])
+        if not numbers:
+            return
+        piece = Piece(table, header, {}, np.array(numbers), unit)
+        for name, (_, cells) in zip(places, columns, strict=True):
+            piece.add_cells(name, cells)
+        del columns, cells
+        yield piece
