@@ -1,0 +1,2 @@
+_target_: finetune.model.losses.SmoothL1
+beta: 1.0

@@ -1,0 +1,2 @@
+_target_: finetune.model.pooling.MeanPooling
+layers: [-4, -3, -2, -1]

@@ -1,0 +1,3 @@
+_target_: finetune.model.pooling.MeanPooling
+layers: [-4, -3, -2, -1]
+mix: learned

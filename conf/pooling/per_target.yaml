@@ -1,0 +1,2 @@
+_target_: finetune.model.pooling.PerTargetPooling
+hidden: 64

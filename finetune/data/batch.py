@@ -1,0 +1,170 @@
+"""Packed batches: texts laid end to end with no padding, with the indices that attention and pooling need."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.data.encode import Encoded
+from finetune.data.segments import Segments
+from finetune.data.text import part_number
+from finetune.data.windows import Windows, ranges
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """A text is one attention sequence, or several adjacent ones when it is read in windows."""
+
+    rows: np.ndarray  # [texts], on the host
+    row_index: Tensor  # [texts]
+    # What the backbone reads.
+    ids: Tensor  # [tokens]
+    types: Tensor  # [tokens]
+    positions: Tensor  # [tokens], from 0 in each sequence
+    bounds: Tensor  # [sequences + 1], int32
+    lengths: tuple[int, ...]  # of the sequences, on the host
+    # What pooling reads.
+    keep: Tensor | None  # [kept]: the tokens that count, or None for all. Every text keeps at least one.
+    texts: Segments  # kept tokens by text
+    units: Segments | None  # kept tokens by word, sentence or paragraph
+    unit_texts: Segments | None  # those units by text
+    arrays: Mapping[str, Tensor]  # [kept, ...]: "part", and "span" if it was encoded
+    features: Tensor | None  # [texts, features], float64, in their own units
+
+
+class Batcher:
+    """Builds the batch for any rows of an encoded table.
+
+    `window` is the backbone's position limit. Pooling sees only `part`'s tokens, grouped by `unit`, when those are
+    given; special tokens belong to neither. A text with no such token is stood in for by its first token.
+    """
+
+    def __init__(
+        self,
+        encoded: Encoded,
+        *,
+        features: np.ndarray | None = None,
+        window: int | None = None,
+        part: str | None = None,
+        unit: str | None = None,
+    ) -> None:
+        self.encoded = encoded
+        self.features = None if features is None or not features.shape[1] else np.asarray(features, dtype=np.float64)
+        self._lengths = encoded.lengths
+        self._part = None if part is None else part_number(part, encoded.parts, "pooling.part")
+        self._unit = unit
+        self._windows = None
+        if window is not None and self._lengths.max(initial=0) > window:
+            self._windows = Windows(window, encoded.opening, encoded.closing)
+        self.costs = self._windows.costs(self._lengths) if self._windows else self._lengths
+        self._carried = [name for name in ("part", "span") if name in encoded.arrays]
+
+    def batch(self, rows: np.ndarray, device: torch.device | str) -> PackedBatch:
+        encoded, rows = self.encoded, np.array(rows, dtype=np.int64)
+        starts, sizes = encoded.offsets[rows], self._lengths[rows]
+        pooled = ranges(starts, sizes)
+        read, lengths, keep = pooled, sizes, None
+        if self._windows and sizes.max() > self._windows.size:
+            read, lengths, keep = self._windows.lay_out(starts, sizes)
+        if self._part is not None or self._unit:
+            chosen, sizes = self._choose(pooled, sizes)
+            pooled, keep = pooled[chosen], chosen if keep is None else keep[chosen]
+
+        bounds = np.zeros(len(lengths) + 1, dtype=np.int32)
+        bounds[1:] = lengths.cumsum()
+        host = {
+            "row_index": rows,
+            "ids": encoded.ids[read].astype(np.int64),
+            "types": encoded.arrays["type"][read].astype(np.int64),
+            "positions": np.arange(len(read)) - bounds[:-1].repeat(lengths),
+            "bounds": bounds,
+        }
+        host |= {name: encoded.arrays[name][pooled].astype(np.int64, order="C") for name in self._carried}
+        if keep is not None:
+            host["keep"] = keep
+        if self.features is not None:
+            host["features"] = self.features[rows]
+        runs = {"texts": sizes} | (self._units(pooled, sizes) if self._unit else {})
+        for name, each in runs.items():
+            host[f"{name}.ids"] = np.arange(len(each)).repeat(each)
+            host[f"{name}.starts"], host[f"{name}.sizes"] = each.cumsum() - each, each
+
+        sent = upload(host, device)
+        segments = {
+            name: Segments(sent[f"{name}.ids"], sent[f"{name}.starts"], sent[f"{name}.sizes"], int(each.max()))
+            for name, each in runs.items()
+        }
+        return PackedBatch(
+            rows=rows,
+            row_index=sent["row_index"],
+            ids=sent["ids"],
+            types=sent["types"],
+            positions=sent["positions"],
+            bounds=sent["bounds"],
+            lengths=tuple(lengths.tolist()),
+            keep=sent.get("keep"),
+            texts=segments["texts"],
+            units=segments.get("units"),
+            unit_texts=segments.get("unit_texts"),
+            arrays={name: sent[name] for name in self._carried},
+            features=sent.get("features"),
+        )
+
+    def _choose(self, tokens: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The places among `tokens` that pooling sees, and how many of them each text has."""
+        parts = self.encoded.arrays["part"][tokens]
+        chosen = parts >= 0 if self._part is None else parts == self._part
+        firsts = sizes.cumsum() - sizes
+        counts = np.add.reduceat(chosen, firsts, dtype=np.int64)
+        chosen[firsts[counts == 0]] = True
+        return np.flatnonzero(chosen), np.maximum(counts, 1)
+
+    def _units(self, tokens: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        """The token count of each unit, and the unit count of each text."""
+        parts, units = self.encoded.arrays["part"][tokens], self.encoded.arrays[str(self._unit)][tokens]
+        firsts = sizes.cumsum() - sizes
+        opens = np.ones(len(tokens) + 1, dtype=bool)
+        opens[1:-1] = (parts[1:] != parts[:-1]) | (units[1:] != units[:-1])
+        opens[firsts] = True
+        edges = np.flatnonzero(opens)
+        return {"units": edges[1:] - edges[:-1], "unit_texts": np.add.reduceat(opens[:-1], firsts, dtype=np.int64)}
+
+
+def upload(arrays: Mapping[str, np.ndarray], device: torch.device | str) -> dict[str, Tensor]:
+    """Tensors on `device`. A GPU gets them in one copy from pinned memory, which the host does not wait for."""
+    if torch.device(device).type == "cpu":
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return _send_together(arrays, device)
+
+
+def _send_together(arrays: Mapping[str, np.ndarray], device: torch.device | str) -> dict[str, Tensor]:
+    # Compiled kernels expect their inputs at multiples of 16 bytes.
+    starts = np.cumsum([0, *(-(-array.nbytes // 16) * 16 for array in arrays.values())]).tolist()
+    staging = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=torch.device(device).type == "cuda")
+    memory = staging.numpy()
+    for start, array in zip(starts, arrays.values(), strict=False):
+        memory[start : start + array.nbytes] = array.ravel().view(np.uint8)
+    sent = staging.to(device, non_blocking=True)
+    typed = {dtype: sent.view(getattr(torch, dtype.name)) for dtype in {array.dtype for array in arrays.values()}}
+    tensors = {}
+    for start, (name, array) in zip(starts, arrays.items(), strict=False):
+        flat = typed[array.dtype].narrow(0, start // array.itemsize, array.size)
+        tensors[name] = flat if array.ndim == 1 else flat.view(array.shape)
+    return tensors
+
+
+def split_passes(rows: np.ndarray, costs: np.ndarray, budget: int) -> list[np.ndarray]:
+    """Cut `rows`, in order, into the fewest passes of at most `budget` tokens. A longer text gets a pass to itself.
+
+    `costs` is the whole table's, as `Batcher.costs`.
+    """
+    ends = costs[rows].cumsum()
+    passes, start = [], 0
+    while start < len(rows):
+        spent = ends[start - 1] if start else 0
+        stop = max(start + 1, int(ends.searchsorted(spent + budget, side="right")))
+        passes.append(rows[start:stop])
+        start = stop
+    return passes

@@ -1,0 +1,145 @@
+"""A Hugging Face tokenizer, made safe for users' text: no stored truncation, no control tokens, no wasted work."""
+
+import hashlib
+import uuid
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, proxy
+
+from finetune.errors import UserError
+
+# The end of a text that is cut by characters may be split differently, so this many more tokens are read and dropped.
+# It is above the 100 characters at which WordPiece gives up on a word.
+MARGIN = 256
+CHARACTERS_PER_TOKEN = 6
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    offsets: list[tuple[int, int]]
+    # The whole text's token count. It is an estimate when only the start was read.
+    total: int
+
+
+class Frame(NamedTuple):
+    """The special tokens around an input's parts, as `(ids, types)`, and the types of its first and later parts."""
+
+    prefix: tuple[list[int], list[int]]
+    separator: tuple[list[int], list[int]]
+    suffix: tuple[list[int], list[int]]
+    first_type: int
+    later_type: int
+
+
+class Reader:
+    """Get one with `reader_for`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = proxy(tokenizer)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        marked = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._control = frozenset(marked | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}
+        stand_ins = (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id, 0)
+        # The token for an input that would have none.
+        self.stand_in: int = next(each for each in stand_ins if each is not None)
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Equal for tokenizers that split text alike. Worked out once, since it serialises the vocabulary."""
+        if self._backend is None:
+            return uuid.uuid4().bytes
+        self._reset()
+        return hashlib.sha256(f"{self._backend.to_str()}{sorted(self._control)}".encode()).digest()
+
+    @cached_property
+    def single(self) -> Frame:
+        return self._frame("a")
+
+    @cached_property
+    def pair(self) -> Frame:
+        frame = self._frame("a", "b")
+        if frame.separator[0]:
+            return frame
+        # Most decoders' tokenizers run a pair together, which hides where the first text ends.
+        ids = self.read(["\n\n"], MARGIN)[0].ids or [self.stand_in]
+        return frame._replace(separator=(ids, [frame.first_type] * len(ids)))
+
+    def read(self, texts: Sequence[str], limit: int, offsets: bool = False) -> list[Tokens]:
+        """Each text's first `limit` tokens, with no special ones. Of a long text, only the start is tokenised."""
+        found: dict[int, Tokens] = {}
+        waiting, size = list(range(len(texts))), (limit + MARGIN) * CHARACTERS_PER_TOKEN
+        while waiting:
+            starts = [texts[index][:size] for index in waiting]
+            for index, start, (ids, spans) in zip(waiting, starts, self._split(starts, offsets), strict=True):
+                if not self._control.isdisjoint(ids):
+                    ids, spans = self._spell_out(ids, spans)
+                if len(start) == len(texts[index]):
+                    found[index] = Tokens(ids[:limit], spans[:limit], len(ids))
+                elif len(ids) >= limit + MARGIN:
+                    found[index] = Tokens(ids[:limit], spans[:limit], len(ids) * len(texts[index]) // size)
+            waiting, size = [index for index in waiting if index not in found], size * 4
+        return [found[index] for index in range(len(texts))]
+
+    def _split(self, texts: list[str], offsets: bool) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        if self._backend is None:
+            if offsets:
+                raise UserError(
+                    "This backbone's tokenizer does not say where its tokens lie in the text, so it cannot pool over "
+                    "words, sentences, paragraphs or spans. Choose another pooling or backbone."
+                )
+            split = self._tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
+            return [(ids, []) for ids in split["input_ids"]]
+        self._reset()
+        if len(texts) == 1:  # The batch calls wake a thread pool, which costs more than a short text.
+            encodings = [self._backend.encode(texts[0], add_special_tokens=False)]
+        else:
+            encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
+            encodings = encode(texts, add_special_tokens=False)
+        return [(each.ids, each.offsets if offsets else []) for each in encodings]
+
+    def _reset(self) -> None:
+        """Undo what the tokenizer's file or its last caller left set. MiniLM's file cuts and pads to 128 tokens."""
+        backend: Any = self._backend
+        if backend.truncation or backend.padding or not backend.encode_special_tokens:
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = True
+
+    def _spell_out(self, ids: list[int], spans: list[tuple[int, int]]) -> tuple[list[int], list[tuple[int, int]]]:
+        """Swap control tokens for their characters.
+
+        DeBERTa-v3 has "[SEP]" in its ordinary vocabulary too, so splitting special tokens does not keep it out.
+        """
+        spellings = {}
+        for control in self._control.intersection(ids):
+            letters = self._tokenizer.convert_tokens_to_ids(list(self._tokenizer.convert_ids_to_tokens(control)))
+            spellings[control] = [each for each in letters if each is not None and each not in self._control]
+        spelled = [spellings.get(each, [each]) for each in ids]
+        spans = [span for span, tokens in zip(spans, spelled, strict=False) for _ in tokens]
+        return [each for tokens in spelled for each in tokens], spans
+
+    def _frame(self, *texts: str) -> Frame:
+        """Learn the frame from how the tokenizer itself wraps one or two short texts."""
+        sample = self._tokenizer(*texts, return_special_tokens_mask=True)
+        ids = sample["input_ids"]
+        types = sample.get("token_type_ids") or [0] * len(ids)
+        words = [place for place, special in enumerate(sample["special_tokens_mask"]) if not special]
+        first, last = words[0], words[-1]
+        between = [place for place in range(first, last) if place not in words]
+        return Frame(
+            (ids[:first], types[:first]),
+            ([ids[place] for place in between], [types[place] for place in between]),
+            (ids[last + 1 :], types[last + 1 :]),
+            types[first],
+            types[last],
+        )
+
+
+_READERS: WeakKeyDictionary[Any, Reader] = WeakKeyDictionary()
+
+
+def reader_for(tokenizer: Any) -> Reader:
+    if (reader := _READERS.get(tokenizer)) is None:
+        reader = _READERS[tokenizer] = Reader(tokenizer)
+    return reader

@@ -1,0 +1,121 @@
+"""What a step minimises, cut into shares that add up to the same loss and gradient however the step is split."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from finetune.config.train import Loss
+from finetune.data.batch import PackedBatch, upload
+from finetune.errors import UserError, suggest
+from finetune.model.arcface import ArcFaceLoss, cluster_labels
+from finetune.model.head import Scaling
+from finetune.model.plugins import build
+
+
+class Totals(NamedTuple):
+    """A whole step's count of labels [targets], and of rows that have an ArcFace class.
+
+    Losses are divided by counts and never by the step's weights, which would cancel a lone text's weight.
+    """
+
+    labels: np.ndarray
+    classes: int
+
+
+class Objective(nn.Module):
+    def __init__(self, loss: Loss, targets: list[str], pooled_width: int, classes: int | None = None) -> None:
+        """`classes` is the number of distinct values in `loss.arcface.column`."""
+        super().__init__()
+        self.loss = build("loss", loss._target_, loss.options, targets=len(targets))
+        self.scaling: Scaling = getattr(self.loss, "scaling", "standard")
+        if self.scaling not in ("standard", "range"):
+            raise UserError(f'{type(self.loss).__name__}.scaling is "{self.scaling}". Use "standard" or "range".')
+        # Whether a step of several passes must add up `errors` over all of them first.
+        self.needs_errors = hasattr(self.loss, "finish")
+        self._share = loss.arcface.share
+        self._target_weights = target_weights(loss.weights, targets) * (1 - self._share)
+        self.arcface = ArcFaceLoss(loss.arcface, pooled_width, classes or loss.arcface.classes) if self._share else None
+
+    def prepare(
+        self,
+        labels: np.ndarray,
+        weights: np.ndarray | None,
+        train_rows: np.ndarray,
+        classes: np.ndarray | None,
+        seed: int,
+        device: torch.device | str,
+    ) -> None:
+        """Take the whole table's scaled `labels` [rows, targets] (NaN where empty), row weights and class codes."""
+        self._labelled = ~np.isnan(labels)
+        weights = np.ones(len(labels)) if weights is None else np.asarray(weights, dtype=np.float64)
+        if not weights[train_rows].sum() > 0:
+            raise UserError("Every training row of a fold has a weight of 0. Give some rows of data.weight more.")
+        weights = weights / weights[train_rows].mean()
+        cell_weights = self._labelled * weights[:, None] * (1 if self.needs_errors else self._target_weights)
+        self._cells = torch.tensor(np.stack([np.nan_to_num(labels), cell_weights], 1), dtype=torch.float32).to(device)
+        self._classed = np.zeros(len(labels), dtype=bool)
+        if self.arcface is not None:
+            if classes is None:
+                classes = cluster_labels(labels, train_rows, len(self.arcface.centres), seed)
+            self._classed = classes >= 0
+            self._classes = torch.tensor(classes.clip(0), dtype=torch.int64).to(device)
+            self._class_weights = torch.tensor(self._classed * weights, dtype=torch.float32).to(device)
+
+    def totals(self, step_rows: np.ndarray) -> Totals:
+        return Totals(self._labelled[step_rows].sum(axis=0), int(self._classed[step_rows].sum()))
+
+    def errors(self, outputs: Tensor, batch: PackedBatch) -> Tensor:
+        """[targets]: this pass's weighted losses, summed over its texts."""
+        labels, weights = self._cells.index_select(0, batch.row_index).unbind(1)
+        cells = self.loss(outputs, labels)
+        if cells.shape != outputs.shape:
+            raise UserError(
+                f"{type(self.loss).__name__} gave {list(cells.shape)} for outputs of {list(outputs.shape)}. "
+                'A loss must return one value for each text and target, as with reduction="none".'
+            )
+        return (cells * weights).sum(0)
+
+    def forward(
+        self, outputs: Tensor, pooled: Tensor, batch: PackedBatch, totals: Totals, errors: Tensor | None = None
+    ) -> Tensor:
+        """This pass's share of the step's loss. `errors` is the whole step's, or None if the pass is the whole step."""
+        with torch.autocast(outputs.device.type, enabled=False):
+            own = self.errors(outputs, batch)
+            if self.needs_errors:
+                loss = self._batch_level_share(own, batch, totals, errors)
+            else:
+                loss = own.sum() / max(int(totals.labels.sum()), 1)
+            if self.arcface is not None:
+                texts = self.arcface(pooled, self._classes.index_select(0, batch.row_index))
+                weighted = texts.dot(self._class_weights.index_select(0, batch.row_index))
+                loss = loss.add(weighted, alpha=self._share / max(totals.classes, 1))
+        return loss
+
+    def _batch_level_share(self, own: Tensor, batch: PackedBatch, totals: Totals, errors: Tensor | None) -> Tensor:
+        present = totals.labels > 0
+        host = np.stack([np.maximum(totals.labels, 1), self._target_weights * present / max(present.sum(), 1)])
+        counts, weights = upload({"step": host.astype(np.float32)}, own.device)["step"]
+        if errors is None:
+            return self.loss.finish(own / counts).dot(weights)
+        # The step's loss, with only this pass's errors carrying a gradient. Its value is then cut to this pass's part.
+        whole = self.loss.finish((errors.detach() + (own - own.detach())) / counts).dot(weights)
+        part = self._labelled[batch.rows].sum() / max(totals.labels.sum(), 1)
+        return whole - whole.detach() * float(1 - part)
+
+
+def target_weights(weights: Sequence[float] | dict[str, float] | None, targets: Sequence[str]) -> np.ndarray:
+    """`loss.weights` in the targets' order, with a mean of 1. A target that a mapping leaves out has a weight of 1."""
+    if isinstance(weights, dict):
+        for name in weights:
+            if name not in targets:
+                raise UserError(f'loss.weights: "{name}" is not one of data.targets. {suggest(name, targets)}')
+        weights = [weights.get(name, 1.0) for name in targets]
+    values = np.ones(len(targets)) if weights is None else np.array(weights, dtype=np.float64)
+    if len(values) != len(targets):
+        raise UserError(f"loss.weights has {len(values)} values for {len(targets)} targets. Give one for each.")
+    if not (np.isfinite(values).all() and values.min() >= 0 and values.sum() > 0):
+        raise UserError(f"loss.weights is {values.tolist()}. Give numbers of 0 or more, with at least one above 0.")
+    return values / values.mean()
