@@ -1,7 +1,6 @@
 """From the user's tables to checked rows: ids and texts as written, numbers as float64, the second table joined."""
 
 import hashlib
-import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 
 from finetune.config.data import Data
 from finetune.data.cells import Piece, first, is_blank, quoted
+from finetune.data.checks import TotalsRow, check_repeats, check_roles, check_trainable
 from finetune.data.header import MissingColumn, Wanted
 from finetune.data.numeric import Numbers
 from finetune.data.table import read_pieces, source_name
@@ -26,7 +26,6 @@ MOST_ROWS = 5_000_000
 """Held in memory at once. `stream_rows` has no limit."""
 
 _PIECE_ROWS = 50_000
-_TOTAL = re.compile(r"(grand |sub)?(totals?|totale|totaal|sum|summe|gesamt|average|mean|итого|合计|合計):?", re.I)
 
 
 def load_rows(
@@ -40,9 +39,9 @@ def load_rows(
         places.append(replace(piece, columns={}))
     rows = frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
     if labels != "none" and data.id:
-        _check_repeats(rows[data.id], places, data.id, "Ids must differ: correct one, or leave data.id unset.")
+        check_repeats(rows[data.id], places, data.id, "Ids must differ: correct one, or leave data.id unset.")
     if labels == "required":
-        _check_trainable(rows, data, ", ".join(dict.fromkeys(piece.table for piece in places)))
+        check_trainable(rows, data, ", ".join(dict.fromkeys(piece.table for piece in places)))
     elif labels == "optional":
         labelled = any(name in rows and rows[name].notna().any() for name in data.targets)
         others = [name for name in rows.columns if name not in data.targets]
@@ -105,7 +104,7 @@ class _Reader:
         self.targets = data.targets if labels != "none" else []
         self.numeric = [*data.features, *self.targets, *filter(None, [self.weight]), *numeric]
         self.columns = list(dict.fromkeys([*filter(None, [data.id]), *self.texts, *self.numeric, *extra]))
-        _check_roles(data, self.columns)
+        check_roles(data, self.columns)
         optional = [name for name in self.targets if labels == "optional" and name not in (*extra, *numeric)]
         self.required = [name for name in self.columns if name not in optional]
         self.wanted = Wanted(self.required, optional, data.targets, data.columns, data.encoding)
@@ -119,7 +118,7 @@ class _Reader:
     def read(self, source: Any, size: int, *, limited: bool) -> Iterator[tuple[Piece, pd.DataFrame]]:
         count = 0
         for each in source if isinstance(source, list | tuple) and source else [source]:
-            numbers, totals, start = Numbers(), _TotalsRow(self), count
+            numbers, totals, start = Numbers(), TotalsRow(self.texts), count
             pieces = read_pieces(each, self.wanted, size)
             for piece in _held(pieces, count) if limited else pieces:
                 columns = self._convert(piece, numbers, [name for name in self.columns if name in piece.columns])
@@ -188,41 +187,8 @@ class _Reader:
         if not frames:
             raise UserError(f"{source_name(self.data.join)} has no rows of data.")
         index = keys[0].append(keys[1:])
-        _check_repeats(index.to_series(), places, key, "The second table needs one row for each key.")
+        check_repeats(index.to_series(), places, key, "The second table needs one row for each key.")
         return index, pd.concat(frames, ignore_index=True)
-
-
-class _TotalsRow:
-    """Watches for a last row that sums the others up, which would otherwise be trained on as a huge label."""
-
-    def __init__(self, reader: _Reader) -> None:
-        self.reader = reader
-        self.sums: dict[str, np.ndarray] = {}
-        self.last: tuple[Piece, dict[str, Any]] | None = None
-
-    def add(self, piece: Piece, columns: dict[str, Any]) -> None:
-        if piece.unit == "row":  # Only spreadsheets have one.
-            for name, cells in columns.items():
-                if isinstance(cells, np.ndarray):
-                    self.sums[name] = self.sums.get(name, 0) + np.array([np.nansum(cells), (abs(cells) > 0).sum()])
-            self.last = piece, {name: cells[-1] for name, cells in columns.items()}
-
-    def check(self) -> None:
-        if self.last is None:
-            return
-        piece, row = self.last
-        words = {name: str(cell.as_py() or "").strip() for name, cell in row.items() if name not in self.sums}
-        texts = [words[name] for name in self.reader.texts if name in words]
-        signs = [
-            any(_TOTAL.fullmatch(word) for word in words.values()),
-            bool(texts) and not any(texts),
-            any(
-                count > 3 and row[name] and np.isclose(total, 2 * row[name])
-                for name, (total, count) in self.sums.items()
-            ),
-        ]
-        if sum(signs) >= 2:
-            raise UserError(f"{piece.place(-1)} looks like a row of totals, not a text to score. Delete it.")
 
 
 def _held(pieces: Iterator[Piece], before: int) -> Iterator[Piece]:
@@ -259,46 +225,3 @@ def _ids(piece: Piece, name: str) -> Any:
 
 def _keys(piece: Piece, name: str) -> pd.Index:
     return pd.Index(pc.utf8_trim_whitespace(piece.text(name)).to_pylist(), dtype=object)
-
-
-def _check_roles(data: Data, columns: Sequence[str]) -> None:
-    """Refuse a column whose name or second role would give a wrong result."""
-    inputs = [*data.text_columns, *data.features]
-    for place, name in enumerate(data.targets):
-        if name in data.targets[:place]:
-            raise UserError(f'data.targets names "{name}" twice. Name it once.')
-        if name in inputs:
-            raise UserError(f'"{name}" is both a target and an input, so the model would see its label. Keep one.')
-    if data.id in (*data.targets, *data.features, data.weight or ""):
-        raise UserError(f'"{data.id}" is both the id and a number to learn from. Choose another data.id, or unset it.')
-    if not data.id and data.id_column in columns:
-        raise UserError('Without data.id, rows are numbered in a column "id". Rename your "id", or set data.id.')
-    if "fold" in (data.id, data.weight, *inputs, *data.targets):
-        raise UserError('A run keeps its folds in a column "fold". Rename yours, or use it as cv.column only.')
-    for target in data.targets:
-        if f"pred_{target}" in (data.id, *data.targets):
-            raise UserError(f'oof.csv keeps the predictions of "{target}" in a column "pred_{target}". Rename yours.')
-
-
-def _check_repeats(values: "pd.Series[str]", pieces: Sequence[Piece], name: str, advice: str) -> None:
-    if (again := first(values.duplicated())) is None:
-        return
-    starts = np.cumsum([0, *map(len, pieces)])
-
-    def place(row: int) -> str:
-        index = int(np.searchsorted(starts, row, side="right")) - 1
-        return pieces[index].place(row - starts[index])
-
-    value = values.iloc[again]
-    earlier = place(first(values == value) or 0)
-    raise UserError(f'{place(again)}: "{name}" is {quoted(value)}, which is repeated from {earlier}. {advice}')
-
-
-def _check_trainable(rows: pd.DataFrame, data: Data, table: str) -> None:
-    for name in data.targets:
-        if rows[name].isna().all():
-            raise UserError(f'{table}: "{name}" is empty in every row. Fill it in, or take it out of data.targets.')
-    if data.text_columns and all((rows[name].str.strip() == "").all() for name in data.text_columns):
-        raise UserError(f'{table}: "{data.text_columns[0]}" is empty in every row. Name the column with the texts.')
-    if data.weight and not rows[data.weight].any():
-        raise UserError(f'{table}: the weight "{data.weight}" is 0 in every row, so there is nothing to learn from.')

@@ -10,7 +10,7 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
-from finetune.data.cells import Piece, as_text, pieces_of_records
+from finetune.data.cells import Piece, as_text, first, is_blank, pieces_of_records
 from finetune.data.header import HEADER_ROWS, Wanted
 from finetune.errors import UserError, suggest
 
@@ -33,7 +33,26 @@ def read_workbook(path: Path, sheet: str | None, wanted: Wanted, size: int) -> I
             for number, row in islice(enumerate(_rows(path, sheets[title]), 1), start, None)
             if row
         )
-        yield from pieces_of_records(table, header, places, records, size)
+        gaps = False
+        for piece in pieces_of_records(table, header, places, records, size):
+            gaps = gaps or any(first(is_blank(cells)) is not None for cells in piece.columns.values())
+            yield piece
+        if gaps:
+            _check_formulas(path, sheets[title], table, places)
+
+
+def _check_formulas(path: Path, sheet: Any, table: str, places: dict[str, int]) -> None:
+    """A formula that a program wrote has no value until a spreadsheet saves it, and reads as an empty cell."""
+    with closing(_open(path, values=False)) as book:
+        book[sheet.title].reset_dimensions()
+        for values, formulas in zip(sheet.iter_rows(), book[sheet.title].iter_rows(), strict=True):
+            for name, place in places.items():
+                is_formula = place < len(formulas) and formulas[place].data_type == "f"
+                if is_formula and values[place].value is None and values[place].data_type == "n":
+                    raise UserError(
+                        f'{table}, row {formulas[place].row}: "{name}" is a formula that has never been calculated. '
+                        "Open the workbook in a spreadsheet program and save it."
+                    )
 
 
 def _open(path: Path, *, values: bool) -> Any:
