@@ -1,7 +1,7 @@
 """Settings for `finetune probe`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from finetune.config.data import CrossValidation, Data, Metric
 from finetune.config.fields import OUTSIDE_IDENTITY, limits
@@ -26,8 +26,7 @@ _READ_BY: dict[str, tuple[HeadKind, ...]] = {
 
 @dataclass
 class Backbones:
-    # A run is identified by what a backbone's folder holds, not by where it is.
-    backbone: list[str] = field(default_factory=lambda: [Model.backbone], metadata=OUTSIDE_IDENTITY)
+    backbone: list[str] = field(default_factory=lambda: [Model.backbone])
 
 
 @dataclass
@@ -72,7 +71,7 @@ class SVR:
 
 @dataclass
 class MLP:
-    hidden: list[int] = field(default_factory=lambda: [64])
+    hidden: list[int] = field(default_factory=lambda: [64], metadata=limits(1))
     dropout: float = field(default=0.5, metadata=limits(0, 0.99))
     weight_decay: float = field(default=0.1, metadata=limits(0))
     lr: float = field(default=1e-3, metadata=limits(above=0))
@@ -88,9 +87,9 @@ class Head:
     # The variance of all numeric features together, as a share of the embeddings'.
     feature_share: float = field(default=0.1, metadata=limits(above=0))
     # Penalties to choose from. By default, a grid that follows the inputs' scale.
-    penalty: list[float] | None = None
+    penalty: list[float] | None = field(default=None, metadata=limits(above=0))
     # RBF coefficients to choose from, as multiples of scikit-learn's gamma="scale".
-    gamma: list[float] | None = None
+    gamma: list[float] | None = field(default=None, metadata=limits(above=0))
     # With more training rows than this, the kernel is approximated from `landmarks` of them.
     exact_rows: int = field(default=8000, metadata=limits(1, 20_000))
     landmarks: int = field(default=2000, metadata=limits(1, 20_000))
@@ -117,14 +116,16 @@ class ProbeConfig:
 
     def _check_lists(self) -> None:
         head = self.head
-        choices = {"model.backbone": self.model.backbone, "embed.pooling": self.embed.pooling}
-        numbers = {"head.penalty": head.penalty, "head.gamma": head.gamma}
-        for key, values in (choices | numbers | {"embed.layers": self.embed.layers}).items():
+        lists: dict[str, Any] = {
+            "model.backbone": self.model.backbone,
+            "embed.layers": self.embed.layers,
+            "embed.pooling": self.embed.pooling,
+            "head.penalty": head.penalty,
+            "head.gamma": head.gamma,
+        }
+        for key, values in lists.items():
             if isinstance(values, list) and (not values or len(set(values)) < len(values)):
                 raise UserError(f"{key} is {values}. Give at least one value, and each only once.")
-        for key, sizes in (numbers | {"head.mlp.hidden": head.mlp.hidden}).items():
-            if not all(0 < each < float("inf") for each in sizes or ()):
-                raise UserError(f"{key} is {sizes}. Each value must be a number above 0.")
         if head.kind == "svr" and len(head.gamma or ()) > 1:
             raise UserError("head.kind=svr takes one head.gamma. To have it chosen, use head.kind=kernel.")
 

@@ -1,0 +1,95 @@
+"""A frozen backbone's pooled token states."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from finetune.config.data import Data
+from finetune.config.probe import Embed
+from finetune.config.train import Fast
+from finetune.data.batch import Batcher, PackedBatch, upload
+from finetune.data.encode import Encoded, encode
+from finetune.data.segments import Segments
+from finetune.data.windows import ranges
+from finetune.errors import UserError
+from finetune.model.backbone import load_backbone
+from finetune.model.device import Compute
+from finetune.model.fast import speed_up
+from finetune.model.inference import run_passes
+from finetune.model.layers import resolve_layers
+from finetune.model.packed import Backbone
+from finetune.model.source import BackboneSource
+from finetune.predict.spans import span_tokens
+
+_REDUCTIONS = {"mean": Segments.mean, "max": Segments.max, "cls": Segments.first, "last": Segments.last}
+
+
+class SpanBatcher(Batcher):
+    """Its batches have one segment for each span of each text. Spans may overlap, so `keep` may repeat a token."""
+
+    def __init__(self, encoded: Encoded, spans: np.ndarray, window: int | None) -> None:
+        super().__init__(encoded, window=window)
+        self._spans = spans
+
+    def batch(self, rows: np.ndarray, device: torch.device | str) -> PackedBatch:
+        batch, lengths = super().batch(rows, device), self._lengths[rows]
+        firsts = self._spans[rows, :, 0] + (lengths.cumsum() - lengths)[:, None]
+        sizes = self._spans[rows, :, 1].flatten()
+        runs = {"ids": np.arange(len(sizes)).repeat(sizes), "starts": sizes.cumsum() - sizes, "sizes": sizes}
+        sent = upload(runs | {"keep": ranges(firsts.ravel(), sizes)}, device)
+        segments = Segments(sent["ids"], sent["starts"], sent["sizes"], int(sizes.max()))
+        keep = sent["keep"] if batch.keep is None else batch.keep[sent["keep"]]
+        return replace(batch, keep=keep, texts=segments, arrays={})
+
+
+class Embedder:
+    """Reads no weights until `embed`, so that settings and texts are checked first."""
+
+    def __init__(self, name: str, data: Data, settings: Embed, fast: Fast) -> None:
+        self.source, self.data, self.settings = BackboneSource(name), data, settings
+        self.layers = resolve_layers(settings.layers, self.source.depth, "embed.layers")
+        self.compute = Compute(settings.precision, fast)
+        self._backbone: Backbone | None = None
+        if "cls" in settings.pooling and self.source.is_decoder and not settings.spans:
+            raise UserError(
+                f"embed.pooling=cls cannot work: the first token of {name} sees no other. Use last or mean."
+            )
+
+    def batcher(self, rows: pd.DataFrame) -> Batcher:
+        spans, window = self.settings.spans, self.source.position_limit
+        encoded = encode(
+            rows, self.data, self.source.tokenizer, self.settings.max_length, arrays=["span"] * bool(spans)
+        )
+        if spans:
+            return SpanBatcher(encoded, span_tokens(encoded, rows, self.data, spans), window)
+        return Batcher(encoded, window=window)
+
+    def embed(self, batcher: Batcher, advance: Callable[[int], None] = lambda tokens: None) -> list[np.ndarray]:
+        """[rows, spans, width] for each pooling of each layer. `advance` is told the tokens of each pass."""
+        if self._backbone is None:
+            self._backbone = load_backbone(self.source, compute=self.compute, frozen=True)
+        backbone, rows = self._backbone, np.arange(len(batcher.costs))
+        speed_up(backbone, self.compute, int(batcher.costs.sum()))
+
+        def pool(batch: PackedBatch) -> Tensor:
+            pooled = []
+            for states in backbone(batch, self.layers):
+                states = (states if batch.keep is None else states.index_select(0, batch.keep)).float()
+                pooled += [_REDUCTIONS[name](batch.texts, states) for name in self.settings.pooling]
+            advance(len(batch.ids))
+            return torch.stack(pooled, dim=1).unflatten(0, (len(batch.rows), -1))
+
+        vectors = run_passes(pool, batcher, rows, self.compute, self.compute.inference_budget(self.source))
+        if not np.isfinite(vectors).all():
+            raise UserError(
+                f"{self.source.name} gives values that are not finite in {self.compute.precision}. "
+                "Set embed.precision to bf16 or fp32, or use another backbone."
+            )
+        return list(np.moveaxis(vectors, 2, 0))
+
+    def unload(self) -> None:
+        self._backbone = None

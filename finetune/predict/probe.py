@@ -1,0 +1,110 @@
+"""Prediction with a probe: its backbones' embeddings, then its stored heads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from finetune.config.parse import parse
+from finetune.config.probe import ProbeConfig
+from finetune.data.rows import fingerprint
+from finetune.errors import UserError
+from finetune.predict.options import PredictOptions
+from finetune.predict.probe_heads import Arrays, Inputs, apply_head
+from finetune.predict.spans import span_offsets
+from finetune.runs.files import backbone_fingerprint, reading
+from finetune.runs.run import Run
+
+if TYPE_CHECKING:
+    from finetune.predict.embedder import Embedder
+
+
+def assemble(vectors: Sequence[np.ndarray], rows: pd.DataFrame, config: ProbeConfig) -> Inputs:
+    """vectors: [rows, spans, width] for each pooling of each layer of each backbone."""
+    embeddings = np.concatenate(vectors, axis=2)
+    if config.head.scaling == "unit":
+        for part in np.split(embeddings, np.cumsum([each.shape[2] for each in vectors[:-1]], dtype=int), axis=2):
+            part /= np.linalg.norm(part, axis=2, keepdims=True).clip(1e-12)
+    features = rows[config.data.features].to_numpy(float)
+    return Inputs(embeddings, features, span_offsets(rows, config.data, config.embed.spans))
+
+
+class Predictor:
+    def __init__(self, run: Run, options: PredictOptions) -> None:
+        self.run, self.options = run, options
+        self.config = parse(ProbeConfig, run.config)
+        self.numeric, self.extra = self.config.embed.offset_columns, self.config.embed.mention_columns
+        self._embedders: list[Embedder] = []
+        self._heads: dict[str, Arrays] = {}
+        self._last: dict[str, Inputs] = {}
+
+    def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
+        if not len(rows):
+            return np.empty((0, len(self.config.data.targets)))
+        if model is None:
+            return self.apply(self._embed(rows), np.arange(len(rows)), self.run.predicting_models)
+        # A teacher labels the same pool once for each fold, and all folds share the backbones.
+        if (key := fingerprint(rows)) not in self._last:
+            self._last = {key: self._embed(rows)}
+        return self.apply(self._last[key], np.arange(len(rows)), [model])
+
+    def apply(self, inputs: Inputs, rows: np.ndarray, models: Sequence[str]) -> np.ndarray:
+        """The mean of the models' predictions for these rows of `inputs`."""
+        return np.mean([apply_head(self.config.head.kind, self._head(name), inputs, rows) for name in models], axis=0)
+
+    def _head(self, model: str) -> Arrays:
+        if model in self._heads:
+            return self._heads[model]
+        path = self.run.path / model / "head.safetensors"
+        with reading(path):
+            try:
+                arrays = {name: array.astype(np.float64) for name, array in load_file(path).items()}
+            except SafetensorError as error:
+                raise ValueError(str(error)) from error
+        if self.options.resident:
+            self._heads[model] = arrays
+        return arrays
+
+    def _embed(self, rows: pd.DataFrame) -> Inputs:
+        from finetune.predict.embedder import Embedder
+
+        if not self._embedders:
+            data, settings, fast = self.config.data, self.config.embed, self.options.fast
+            self._embedders = [Embedder(name, data, settings, fast) for name in _backbones(self.run)]
+        vectors = []
+        for embedder in self._embedders:
+            vectors += embedder.embed(embedder.batcher(rows))
+            if not self.options.resident:
+                embedder.unload()
+        return assemble(vectors, rows, self.config)
+
+
+def _backbones(run: Run) -> list[str]:
+    """An export's own copies, or else the backbones that the run names, which must not have changed."""
+    names = run.config["model"]["backbone"]
+    if run.exported:
+        return [str(run.path / f"base-{index}") for index in range(len(names))]
+    for name, expected in zip(names, run.manifest["made_from"]["model.backbone"].split(), strict=True):
+        if backbone_fingerprint(name) != expected:
+            raise UserError(
+                f"{run} was made on the backbone {name}, which has changed or is no longer there. Restore it, or run "
+                "the probe's command again with its new place in model.backbone."
+            )
+    return names
+
+
+def save_base(run: Run, folder: Path, half: bool) -> None:
+    """Copy the backbones into an export of `run` in `folder`."""
+    from finetune.model.backbone import load_backbone
+    from finetune.model.source import BackboneSource, quiet_transformers
+
+    for index, name in enumerate(_backbones(run)):
+        source = BackboneSource(name)
+        model = load_backbone(source).model
+        with quiet_transformers():
+            (model.half() if half else model).save_pretrained(folder / f"base-{index}")
+        source.tokenizer.save_pretrained(folder / f"base-{index}")

@@ -1,0 +1,1 @@
+"""Heads fitted on frozen embeddings."""

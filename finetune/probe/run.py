@@ -1,0 +1,163 @@
+"""`finetune probe`: embed once, fit a head for each fold, and write an ordinary run."""
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from safetensors.numpy import save_file
+
+from finetune import metrics
+from finetune.config.probe import Backbones, ProbeConfig
+from finetune.console import say
+from finetune.data.cells import first, quoted
+from finetune.data.folds import parted_duplicates, unit_codes
+from finetune.data.rows import load_rows, text_keys
+from finetune.errors import UserError
+from finetune.predict.options import PredictOptions
+from finetune.predict.probe import Predictor, assemble
+from finetune.predict.probe_heads import Inputs
+from finetune.probe.embeddings import Embeddings
+from finetune.probe.fit import fit_head
+from finetune.probe.held_out import held_out_blocks
+from finetune.probe.ridge import Labels
+from finetune.runs.files import atomic_folder, backbone_fingerprint
+from finetune.runs.folder import start_run
+from finetune.runs.lineage import write_fitted
+from finetune.runs.prepare import prepare_rows
+from finetune.runs.results import show_results, write_results
+from finetune.runs.run import Run
+
+LARGEST_MATRIX = 20_000
+"""The most rows of a square matrix that a head holds: 3.2 GB, of which a solver needs about five."""
+
+_CHOSEN = ("gamma", "penalty")
+
+
+def probe(config: ProbeConfig) -> Run:
+    started = time.monotonic()
+    names = [str(Path(name).absolute()) if Path(name).is_dir() else name for name in config.model.backbone]
+    config = replace(config, model=Backbones(names))
+    tables = _read_tables(config)
+    rows, contents = tables["training"], [backbone_fingerprint(name) for name in names]
+    # Mistakes are found before the folder is made, or the corrected command would find it taken.
+    backbones = [Embeddings(name, content, tables, config) for name, content in zip(names, contents, strict=True)]
+    _check_size(tables, sum(each.width for each in backbones), config)
+    fingerprints = {"model.backbone": " ".join(contents), "order of spans": ", ".join(config.embed.spans)}
+    name = f"probe-{Path(names[0]).name}"
+    run = start_run("probe", config, rows, tables.get("test"), name=name, inputs=fingerprints)
+    with run.lock("probe", wait=True):
+        if not _is_finished(run, tables):
+            inputs = _inputs(backbones, tables, config)
+            _fit_models(run, inputs["training"], rows, config)
+            write_results(run, *_predict(run, inputs, rows), complete=True, seconds=time.monotonic() - started)
+        else:
+            say(f"{run} is already finished.")
+    show_results(run)
+    return run
+
+
+def _read_tables(config: ProbeConfig) -> dict[str, pd.DataFrame]:
+    data, extra, numeric = config.data, config.embed.mention_columns, config.embed.offset_columns
+    rows, _ = prepare_rows(replace(data, test=None), config.cv, extra=extra, numeric=numeric)
+    tables = {"training": rows}
+    if data.test is not None:  # Read here, since test rows need the spans' text columns too.
+        tables["test"] = load_rows(data.test, data, labels="optional", extra=extra, numeric=numeric)
+    for table in tables.values():
+        if data.targets[0] in table:
+            metrics.check_labels(config.metric, table[data.targets].to_numpy(float), data.targets)
+    for fold in np.unique(rows["fold"]):
+        labelled = rows[data.targets].iloc[_training_rows(rows, config, fold)].notna().any()
+        if not labelled.all():
+            outside = f" outside fold {fold}" * bool(fold >= 0)
+            raise UserError(f'Every row{outside} with a label for "{labelled.idxmin()}" has weight 0. Raise some.')
+    values = rows[data.targets].fillna(0).to_numpy(float)
+    if config.head.kind == "span_mlp" and (row := first((values < 0).any(1) | (values.sum(1) > 1 + 1e-6))) is not None:
+        raise UserError(
+            f"head.kind=span_mlp chooses at most one candidate, but the row with id "
+            f"{quoted(rows[data.id_column].iloc[row])} has the labels {values[row].tolist()}. Give 1 to the right "
+            "candidate and 0 to the others, or use head.kind=ridge."
+        )
+    return tables
+
+
+def _training_rows(rows: pd.DataFrame, config: ProbeConfig, fold: int) -> np.ndarray:
+    """The rows that teach the model for `fold`, or for fold -1 a model on all rows."""
+    teaches = rows[config.data.targets].notna().any(axis=1) & ((rows["fold"] != fold) | (fold < 0))
+    return np.flatnonzero(teaches & (rows[config.data.weight] > 0) if config.data.weight else teaches)
+
+
+def _check_size(tables: dict[str, pd.DataFrame], width: int, config: ProbeConfig) -> None:
+    rows, kind = tables["training"], config.head.kind
+    folds = [-1] if config.cv.full_fits else np.unique(rows["fold"])
+    count = max(len(_training_rows(rows, config, fold)) for fold in folds if fold >= 0 or len(folds) == 1)
+    columns = width * max(1, len(config.embed.spans))
+    fewer = 'Name fewer layers, such as "embed.layers=[-1,-3]", or use fewer rows.'
+    if kind == "svr" and count > LARGEST_MATRIX:
+        raise UserError(f"SVR takes at most {LARGEST_MATRIX:,} training rows, not {count:,}. Use head.kind=kernel.")
+    if kind == "ridge" and min(count, columns) > LARGEST_MATRIX:
+        raise UserError(
+            f"Ridge takes at most {LARGEST_MATRIX:,} dimensions or {LARGEST_MATRIX:,} training rows, and there are "
+            f"{columns:,} and {count:,}. {fewer}"
+        )
+    # In float32, and twice while the layers are joined.
+    needed = 8 * columns * sum(map(len, tables.values()))
+    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise UserError(
+            f"The embeddings need {needed / 1e9:,.0f} GB of memory, and this machine has {memory / 1e9:,.0f}. {fewer}"
+        )
+
+
+def _is_finished(run: Run, tables: dict[str, pd.DataFrame]) -> bool:
+    files = [*run.model_names, *["submission.csv"] * ("test" in tables)]
+    files += ["oof.csv"] * bool((tables["training"]["fold"] >= 0).any())
+    return run.complete and all((run.path / name).exists() for name in files)
+
+
+def _inputs(backbones: list[Embeddings], tables: dict[str, pd.DataFrame], config: ProbeConfig) -> dict[str, Inputs]:
+    taken = [backbone.take() for backbone in backbones]
+    return {
+        key: assemble([vectors for each in taken for vectors in each.pop(key)], rows, config)
+        for key, rows in tables.items()
+    }
+
+
+def _fold_of(model: str) -> int:
+    return int(model.removeprefix("fold-")) if model.startswith("fold-") else -1
+
+
+def _fit_models(run: Run, inputs: Inputs, rows: pd.DataFrame, config: ProbeConfig) -> None:
+    data, group, keys = config.data, config.cv.group, text_keys(rows, config.data)
+    values = rows[data.targets].to_numpy(float)
+    weights = rows[data.weight].to_numpy(float) if data.weight else np.ones(len(rows))
+    groups = unit_codes(rows, data, group) if group else None
+    say(f"Fitting {config.head.kind} on {inputs.embedded_columns(config.head.kind):,} dimensions.")
+    if parted := parted_duplicates(rows, data, rows["fold"].to_numpy()):
+        say(f"{parted:,} rows have the same text as a row in another fold, which may flatter the CV score.")
+    for index, model in enumerate(run.model_names):
+        if (run.path / model).exists():
+            continue
+        train = _training_rows(rows, config, _fold_of(model))
+        blocks = held_out_blocks(keys[train], None if groups is None else groups[train])
+        labels, random = Labels(values[train], weights[train], blocks), np.random.default_rng([config.seed, index])
+        arrays = fit_head(config.head, inputs, train, labels, random)
+        with atomic_folder(run.path / model) as folder:
+            save_file({name: np.ascontiguousarray(each) for name, each in arrays.items()}, folder / "head.safetensors")
+            write_fitted(folder, keys[train])
+        chosen = [f"{name} {', '.join(f'{each:.3g}' for each in arrays[name])}" for name in _CHOSEN if name in arrays]
+        say("; ".join([f"{model}: {len(train):,} rows", *chosen]))
+
+
+def _predict(run: Run, inputs: dict[str, Inputs], rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
+    """OOF and test predictions, made from the saved heads as `finetune predict` makes them."""
+    predictor = Predictor(run, PredictOptions(resident=False))
+    oof = np.full((len(rows), len(run.data.targets)), np.nan)
+    for model in run.model_names:
+        if (fold := _fold_of(model)) >= 0:
+            held_out = np.flatnonzero(rows["fold"] == fold)
+            oof[held_out] = predictor.apply(inputs["training"], held_out, [model])
+    if (test := inputs.get("test")) is None:
+        return oof, None
+    return oof, predictor.apply(test, np.arange(len(test.embeddings)), run.predicting_models)

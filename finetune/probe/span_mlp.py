@@ -1,0 +1,69 @@
+"""One MLP scores each candidate span against a mention. The prediction is softmax(scores, 0)."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from finetune.config.probe import MLP
+from finetune.errors import UserError
+from finetune.predict.probe_heads import Arrays, chunks
+from finetune.probe.ridge import Features, Labels
+
+_NUMERIC_WIDTH = 32
+
+
+class Scorer(nn.Module):
+    """`predict.probe_heads` applies the state dict by these layers' names."""
+
+    def __init__(self, columns: int, numeric: int, settings: MLP) -> None:
+        super().__init__()
+        sizes = [columns - numeric + _NUMERIC_WIDTH, *settings.hidden]
+        self.numeric = nn.Linear(numeric, _NUMERIC_WIDTH)
+        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
+        self.score = nn.Linear(sizes[-1], 1)
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, columns: Tensor) -> Tensor:
+        """columns: [rows, candidates, columns] -> log probabilities [rows, candidates + 1], "none of them" last."""
+        split = -self.numeric.in_features
+        hidden = torch.cat([self.dropout(columns[..., :split]), self.numeric(columns[..., split:]).relu()], dim=-1)
+        for layer in self.hidden:
+            hidden = self.dropout(layer(hidden).relu())
+        return nn.functional.pad(self.score(hidden)[..., 0], (0, 1)).log_softmax(dim=1)
+
+
+def cross_entropy(log_probabilities: Tensor, labels: Tensor) -> Tensor:
+    """Each row's loss. What its labels leave over goes to "none of them" and its unlabelled candidates together."""
+    known = labels.nan_to_num()
+    undecided = nn.functional.pad(labels.isnan(), (0, 1), value=True)
+    rest = log_probabilities.masked_fill(~undecided, -math.inf).logsumexp(dim=1)
+    return -(known * log_probabilities[:, :-1]).sum(dim=1) - (1 - known.sum(dim=1)) * rest
+
+
+def fit_span_mlp(
+    features: Features, numeric: int, labels: Labels, settings: MLP, random: np.random.Generator
+) -> Arrays:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    columns = torch.cat([torch.from_numpy(features(rows)).float() for rows in chunks(np.arange(len(labels)))])
+    values, weights = torch.tensor(labels.values).float(), torch.tensor(labels.weights).float()
+    steps = [
+        rows for _ in range(settings.epochs) for rows in chunks(random.permutation(len(labels)), settings.batch_size)
+    ]
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(int(random.integers(2**63)))
+        scorer = Scorer(columns.shape[2], numeric, settings).to(device)
+        optimizer = torch.optim.AdamW(scorer.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps))
+        for rows in steps:
+            losses = cross_entropy(scorer(columns[rows].to(device)), values[rows].to(device))
+            (losses @ weights[rows].to(device) / min(settings.batch_size, len(labels))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+    arrays = {name: tensor.cpu().numpy() for name, tensor in scorer.state_dict().items()}
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise UserError("The span MLP's weights are no longer finite. Lower head.mlp.lr or head.mlp.weight_decay.")
+    return arrays
