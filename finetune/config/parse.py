@@ -70,6 +70,16 @@ def describe(kind: Any) -> str:
     return " or ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))
 
 
+def describe_settings(cls: type, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """Each setting's dotted key, its default and what it accepts."""
+    defaults = cls()
+    for name, kind in setting_types(cls).items():
+        if is_section(kind):
+            yield from describe_settings(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, getattr(defaults, name), "a file or data set" if kind is Any else describe(kind)
+
+
 def unknown_key(cls: type, key: str) -> UserError:
     """The error for a key that `cls` lacks. The right name in the wrong section is the likeliest slip."""
     known = list(dotted_keys(cls))

@@ -1,0 +1,110 @@
+"""The commands: what each is called, which settings it takes and which function does its work."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from finetune.errors import UserError, suggest
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds conf/ inside the package, and a checkout beside it.
+SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    # Both are import paths inside the package, so that listing the commands imports none of them.
+    settings_path: str
+    function_path: str
+    examples: tuple[str, ...]
+    # The key that chooses a config group -> the group's folder in conf/. A later group wins over an earlier one.
+    groups: Mapping[str, str] = field(default_factory=dict)
+    sweeps: bool = False
+
+    @property
+    def settings(self) -> type:
+        return resolve_name(f"finetune.config.{self.settings_path}")
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return resolve_name(f"finetune.{self.function_path}")
+
+
+_DATA = "data.train=train.csv data.id=text_id data.text=full_text 'data.targets=[cohesion,syntax]'"
+
+COMMANDS = {
+    each.name: each
+    for each in (
+        Command(
+            "train",
+            "Fine-tune a backbone with cross-validation, and predict the test rows",
+            "train:TrainConfig",
+            "training.run:train",
+            (f"{_DATA} data.test=test.csv out=runs/base", f"-m pooling=mean,attention train.lr=1e-5,2e-5 {_DATA}"),
+            {name: name for name in ("model", "adapter", "pooling", "loss", "tracking", "recipe")},
+            sweeps=True,
+        ),
+        Command(
+            "predict",
+            "Score new text with any run",
+            "predict:PredictConfig",
+            "predict.command:predict",
+            ("run=runs/base input=new.csv output=scores.csv",),
+        ),
+        Command(
+            "rescore",
+            "Score a finished run at another length, without training",
+            "train:RescoreConfig",
+            "training.rescore:rescore",
+            ("run=runs/base infer.max_length=1500 out=runs/base-1500", "-m run=runs/base infer.max_length=512,1024"),
+            sweeps=True,
+        ),
+        Command(
+            "probe",
+            "Fit a small head on frozen embeddings",
+            "probe:ProbeConfig",
+            "probe.run:probe",
+            (f"{_DATA} out=runs/frozen",),
+            {"model": "model", "recipe": "probe_recipe"},
+            sweeps=True,
+        ),
+        Command(
+            "blend",
+            "Weight several runs' predictions, with a nested score",
+            "ensemble:BlendConfig",
+            "ensemble.blend:blend",
+            ("'runs=[runs/base,runs/frozen]' out=runs/blend", "'runs=runs/sweep/*' out=runs/blend"),
+        ),
+        Command(
+            "stack",
+            "Fit a second model on several runs' predictions and on features",
+            "ensemble:StackConfig",
+            "ensemble.stack:stack",
+            ("'runs=[runs/base,runs/frozen]' out=runs/stack",),
+        ),
+        Command(
+            "report",
+            "Compare runs on one HTML page",
+            "report:ReportConfig",
+            "report.page:report",
+            ("'runs=[runs/base,runs/blend]' output=report.html",),
+        ),
+        Command(
+            "export",
+            "Pack a run into one folder that predicts offline",
+            "export:ExportConfig",
+            "export:export",
+            ("run=runs/blend out=bundle",),
+        ),
+    )
+}
+
+
+def find_command(name: str) -> Command:
+    if name not in COMMANDS:
+        raise UserError(f'There is no command "{name}". {suggest(name, COMMANDS)}')
+    return COMMANDS[name]

@@ -1,0 +1,222 @@
+"""Every setting acts or is refused: the rules across keys that need neither the data nor the backbone.
+
+`given` holds the dotted keys that the user set. A shipped recipe's value may lie idle; the user's may not.
+"""
+
+from collections.abc import Iterator
+from os import PathLike
+from typing import Any
+
+from finetune.config.data import CrossValidation, Data
+from finetune.config.train import TrainConfig
+from finetune.errors import UserError
+
+# A key or section, whether it is idle, and why, as it follows "<key> does nothing".
+Idle = Iterator[tuple[str, bool, str]]
+# Whether the settings cannot work, and what to say.
+Conflicts = Iterator[tuple[bool, str]]
+
+_NOT_TEXT_FILES = (".parquet", ".pq")
+
+
+class IdleSetting(UserError):
+    """A value that would do nothing here. Other trials of a sweep may still use it."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None:
+    """Check any command's settings. Rules of its own are in its `check(given)` method."""
+    if isinstance(getattr(config, "data", None), Data):
+        _refuse_conflicts(_data_conflicts(config.data))
+        _refuse_conflicts(_fold_conflicts(config.cv))
+        _refuse_idle(_idle_data(config.data), given)
+        _refuse_idle(_idle_folds(config.cv), given)
+    if isinstance(config, TrainConfig):
+        _refuse_conflicts(_training_conflicts(config))
+        _refuse_idle(_idle_model(config), given)
+        _refuse_idle(_idle_training(config), given)
+        _refuse_idle(_idle_around_training(config, sweeping), given)
+    if hasattr(config, "check"):
+        config.check(given)
+
+
+def _refuse_conflicts(conflicts: Conflicts) -> None:
+    for found, message in conflicts:
+        if found:
+            raise UserError(message)
+
+
+def _refuse_idle(rules: Idle, given: set[str]) -> None:
+    for prefix, idle, reason in rules:
+        keys = sorted(key for key in given if f"{key}.".startswith(f"{prefix}."))
+        if idle and keys:
+            raise IdleSetting(f"{keys[0]} does nothing {reason}", keys[0])
+
+
+def _data_conflicts(data: Data) -> Conflicts:
+    yield not _sources(data.train), "data.train is not set. Name the file of texts and scores: data.train=train.csv"
+    yield not (data.text or data.template), "data.text is not set. Name the column of texts: data.text=full_text"
+    yield not data.targets, "data.targets is not set. Name the columns to predict: 'data.targets=[cohesion,syntax]'"
+    for key, names in {"text": data.text, "targets": data.targets, "features": data.features}.items():
+        repeated = [name for name in names if names.count(name) > 1]
+        yield bool(repeated), f'data.{key} names "{"".join(repeated[:1])}" twice. List each column once.'
+    inputs = {"the text": data.text_columns, "data.features": data.features, "data.id": [data.id]}
+    for role, columns in inputs.items():
+        for name in data.targets:
+            yield name in columns, f'"{name}" is in both data.targets and {role}. Take it out of one of them.'
+    yield data.join is not None and not data.join_on, "data.join needs data.join_on, the column that both tables share."
+
+
+def _fold_conflicts(cv: CrossValidation) -> Conflicts:
+    imported = bool(cv.column or cv.from_run)
+    none = cv.folds == 0 and not imported
+    yield bool(cv.column and cv.from_run), "cv.column and cv.from_run both import folds. Keep one of them."
+    yield cv.folds == 0 and imported, "cv.folds=0 trains with no folds, so it cannot import them. Remove one setting."
+    yield none and cv.predict_with == "folds", "cv.predict_with=folds has no models with cv.folds=0. Remove it."
+    yield (
+        cv.predict_with == "full" and not none and cv.full_fits == 0,
+        "cv.predict_with=full needs a model that is trained on all rows. Add cv.full_fits=1.",
+    )
+    if cv.only is not None:
+        yield none, "cv.only has no folds to choose from with cv.folds=0. Remove it."
+        yield not cv.only, "cv.only is empty, so nothing would be trained. List folds, as in 'cv.only=[0,1]'."
+        for fold in cv.only:
+            yield fold < 0, f"cv.only has {fold}. Folds are numbered from 0."
+            yield not imported and fold >= cv.folds, f"cv.only has {fold}, but the folds are 0 to {cv.folds - 1}."
+
+
+def _training_conflicts(config: TrainConfig) -> Conflicts:
+    train, adapter, pseudo = config.train, config.adapter, config.pseudo
+    weights = "4-bit" if adapter.kind == "qlora" else "frozen"
+    yield (
+        config.model.reinit_layers > 0 and adapter.kind != "none",
+        f"model.reinit_layers={config.model.reinit_layers} cannot work with adapter={adapter.kind}: the layers' own "
+        f"weights are {weights}, so they would stay random. Set model.reinit_layers=0, or adapter=none.",
+    )
+    yield adapter.modules == [], "adapter.modules is empty. List linear layers, or remove it to adapt them all."
+    for setting, used, undo in (
+        ("train.keep=best", train.keep == "best", "train.keep=last"),
+        ("train.patience", train.patience is not None, "train.patience=null"),
+    ):
+        yield (
+            used and config.cv.folds == 0,
+            f"{setting} needs validation rows, and cv.folds=0 leaves none. Set {undo}, or use folds.",
+        )
+        yield (
+            used and train.evals_per_epoch == 0,
+            f"{setting} needs evaluations during training. Set train.evals_per_epoch to 1 or more, or {undo}.",
+        )
+    pool = bool(_sources(pseudo.pool))
+    yield pool and not pseudo.teachers, "pseudo.pool needs pseudo.teachers, the runs that label it."
+    yield bool(pseudo.teachers) and not pool, "pseudo.teachers needs pseudo.pool, the unlabelled texts to label."
+
+
+def _idle_data(data: Data) -> Idle:
+    yield (
+        "data.text",
+        bool(data.template and data.text),
+        "beside data.template, which names the text columns itself. Remove it, or clear the other: 'data.template={}'.",
+    )
+    yield "data.join_on", data.join is None and bool(data.join_on), "without data.join, the table to join. Set both."
+    yield (
+        "data.cut_order",
+        bool(data.cut_order) and len(data.template or data.text) == 1,
+        "where the input has one part. Remove it.",
+    )
+
+
+def _idle_folds(cv: CrossValidation) -> Idle:
+    imported = "cv.column" if cv.column else "cv.from_run" if cv.from_run else None
+    for key in ("cv.folds", "cv.seed"):
+        yield key, imported is not None, f"when {imported} imports the folds. Remove one of them."
+    yield "cv.seed", cv.folds == 0, "with cv.folds=0, which makes no folds. Remove it; `seed` seeds the training."
+    yield "cv.group", cv.folds == 0 and bool(cv.group), "with cv.folds=0, which makes no folds. Remove it."
+
+
+def _idle_model(config: TrainConfig) -> Idle:
+    model, adapter, arcface = config.model, config.adapter, config.loss.arcface
+    for name in ("rank", "alpha", "dropout", "modules"):
+        yield f"adapter.{name}", adapter.kind == "none", "without an adapter. Add adapter=lora, or remove it."
+    yield "model.freeze_embeddings", adapter.kind != "none", "with an adapter, which freezes them anyway. Remove it."
+    yield (
+        "model.freeze_embeddings",
+        model.freeze_layers > 0,
+        "with model.freeze_layers, which freezes the embeddings anyway. Remove it.",
+    )
+    layers = config.pooling.layers
+    yield "pooling.mix", layers != "all" and len(layers) == 1, "with one layer. List several in pooling.layers."
+    yield (
+        "loss.weights",
+        config.loss.weights is not None and len(config.data.targets) == 1,
+        "with one target. Remove it; data.weight weights rows.",
+    )
+    for name in ("column", "classes", "scale", "margin", "smoothing"):
+        yield f"loss.arcface.{name}", arcface.share == 0, "while loss.arcface.share is 0. Set a share, such as 0.3."
+    yield "loss.arcface.classes", bool(arcface.column), "when loss.arcface.column gives the classes. Remove one."
+
+
+def _idle_training(config: TrainConfig) -> Idle:
+    train, pseudo = config.train, config.pseudo
+    yield "train.power", train.schedule != "polynomial", "without train.schedule=polynomial. Add that, or remove it."
+    yield "train.schedule", train.warmup == 1, "with train.warmup=1, which leaves no steps to decay over. Lower it."
+    yield (
+        "train.evals_per_epoch",
+        train.evals_per_epoch > 0 and config.cv.folds == 0,
+        "with cv.folds=0, which leaves no rows to evaluate on. Remove it.",
+    )
+    evaluations = train.evals_per_epoch * train.epochs
+    more = "Raise train.evals_per_epoch, or remove it."
+    yield "train.keep", train.keep == "best" and evaluations == 1, f"with one evaluation to choose from. {more}"
+    yield (
+        "train.patience",
+        train.patience is not None and train.patience >= evaluations - 1,
+        f"here: training ends after {evaluations} evaluations, before it could stop early. {more}",
+    )
+    for name in ("bound", "from_epoch"):
+        yield f"train.awp.{name}", train.awp.rate == 0, "while train.awp.rate is 0. Set a rate, such as 1e-5."
+    yield (
+        "train.awp",
+        train.awp.rate > 0 and train.awp.from_epoch > train.epochs,
+        f"here: perturbation starts in epoch {train.awp.from_epoch}, and train.epochs is {train.epochs}. "
+        "Lower train.awp.from_epoch, or train for longer.",
+    )
+    for name in ("stage", "weight", "epochs"):
+        yield f"pseudo.{name}", not pseudo.teachers, "without pseudo.pool and pseudo.teachers. Add them, or remove it."
+    yield (
+        "pseudo.weight",
+        pseudo.stage == "first",
+        "with pseudo.stage=first, which trains on the pool alone. Remove it.",
+    )
+    yield "pseudo.epochs", pseudo.stage == "mixed", "without pseudo.stage=first. Add that, or remove it."
+
+
+def _idle_around_training(config: TrainConfig, sweeping: bool) -> Idle:
+    data = config.data
+    sources = [each for source in (data.train, data.test, data.join, config.pseudo.pool) for each in _sources(source)]
+    for key in ("data.encoding", "data.columns"):
+        yield (
+            key,
+            not any(map(_is_saved_table, sources)),
+            "here: it applies to text files, and none is read. Remove it.",
+        )
+    for name in ("project", "entity", "mode"):
+        yield f"tracking.{name}", config.tracking.kind == "none", "without tracking=wandb. Add that, or remove it."
+    yield "sweep.keep_best", not sweeping and bool(config.sweep.keep_best), "without -m. Run a sweep, or remove it."
+    yield (
+        "trust_code",
+        config.trust_code and not (config.pseudo.teachers or config.model.init_from),
+        "here: it is for pseudo.teachers and model.init_from. A class that you name yourself needs no trust_code.",
+    )
+
+
+def _sources(source: Any) -> list[Any]:
+    return source if isinstance(source, list) else [] if source is None else [source]
+
+
+def _is_saved_table(source: Any) -> bool:
+    """Whether a source may be a file that has an encoding and can lack a header."""
+    is_file = isinstance(source, str | PathLike) and not str(source).startswith("hf://")
+    return is_file and not str(source).lower().endswith(_NOT_TEXT_FILES)
