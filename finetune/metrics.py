@@ -72,6 +72,18 @@ def decide(name: str, truth: np.ndarray, predictions: np.ndarray, folds: np.ndar
     return grades
 
 
+def baseline(name: str, truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """For each row, the mean label of the rows outside its fold; for qwk, the grade nearest to that."""
+    numbers, codes = np.unique(folds, return_inverse=True)
+    cells = np.stack([np.nan_to_num(truth), ~np.isnan(truth)], axis=-1)
+    inside = np.zeros((len(numbers), *cells.shape[1:]))
+    np.add.at(inside, codes, cells)
+    outside = inside.sum(0) - inside
+    with np.errstate(invalid="ignore"):
+        means = (outside[..., 0] / outside[..., 1])[codes]
+    return _grades(truth, means, None) if name == "qwk" else means
+
+
 def score_decided(name: str, truth: np.ndarray, decided: np.ndarray, one_choice: bool) -> float:
     """The score of some rows, where grades and `exclusive` were settled on the whole table."""
     return float(from_sums(name, row_terms(name, truth, decided, one_choice).sum(0)))
@@ -83,7 +95,7 @@ def summarise(
     """The scores of out-of-fold predictions. Rows in fold -1, and rows not predicted yet, are not scored."""
     scored = (folds >= 0) & ~np.isnan(predictions).any(1)
     one_choice = exclusive(truth)
-    means = _training_means(truth, folds)[scored]
+    means = baseline(name, truth, folds)[scored]
     truth, predictions, folds = truth[scored], predictions[scored], folds[scored]
     decided = decide(name, truth, predictions, folds)
     by_target = _by_column(name, row_terms(name, truth, decided, False).sum(0))
@@ -95,7 +107,7 @@ def summarise(
             for fold in np.unique(folds)
         },
         "targets": dict(zip(targets, by_target.tolist(), strict=True)),
-        "baseline": score_decided(name, truth, _grades(truth, means, None) if name == "qwk" else means, one_choice),
+        "baseline": score_decided(name, truth, means, one_choice),
         "others": {other: score_decided(other, truth, predictions, one_choice) for other in others if other != name},
     }
     if name == "qwk":
@@ -164,17 +176,6 @@ def _ranks(values: np.ndarray, known: np.ndarray) -> np.ndarray:
         _, codes, counts = np.unique(values[rows, column], return_inverse=True, return_counts=True)
         ranks[rows, column] = (counts.cumsum() - counts / 2)[codes]
     return np.where(np.isnan(values), np.nan, ranks)
-
-
-def _training_means(truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """For each row, the mean label of the rows outside its fold."""
-    numbers, codes = np.unique(folds, return_inverse=True)
-    cells = np.stack([np.nan_to_num(truth), ~np.isnan(truth)], axis=-1)
-    inside = np.zeros((len(numbers), *cells.shape[1:]))
-    np.add.at(inside, codes, cells)
-    outside = inside.sum(0) - inside
-    with np.errstate(invalid="ignore"):
-        return (outside[..., 0] / outside[..., 1])[codes]
 
 
 def _fit(truth: np.ndarray, predictions: np.ndarray) -> list[Thresholds]:

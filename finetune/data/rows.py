@@ -17,7 +17,7 @@ from finetune.data.checks import TotalsRow, check_repeats, check_roles, check_tr
 from finetune.data.header import MissingColumn, Wanted
 from finetune.data.numeric import Numbers
 from finetune.data.table import read_pieces, source_name
-from finetune.data.write import FORMULA
+from finetune.data.write import restore
 from finetune.errors import UserError
 
 Labels = Literal["required", "optional", "none"]
@@ -220,7 +220,7 @@ def _ids(piece: Piece, name: str) -> Any:
         )
     if first(pc.starts_with(ids, "'")) is None:
         return ids
-    return pc.replace_substring_regex(ids, f"(?s)^'({FORMULA})", r"\1")  # As write_csv left it.
+    return pa.array(restore(pd.Series(_for_pandas(ids))).tolist(), pa.large_string())
 
 
 def _keys(piece: Piece, name: str) -> pd.Index:

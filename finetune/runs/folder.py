@@ -79,7 +79,7 @@ def describe(
     inputs: Mapping[str, str] = {},
 ) -> dict[str, Any]:
     """All that an identity is made from, by the names under which a difference is shown."""
-    settings = _flatten(to_dict(config, identity_only=True))
+    settings = flatten(to_dict(config, identity_only=True))
     if template := getattr(getattr(config, "data", None), "template", None):
         settings["data.template"] = list(template)  # The order of the parts matters; that of other keys does not.
     data = {"training rows": fingerprint(rows), "test rows": None if test is None else fingerprint(test)}
@@ -92,10 +92,10 @@ def run_folder(out: str | None, name: str, identity: str) -> Path:
     return (Path(out).expanduser() if out else Path("runs", f"{stem}-{identity[:8]}")).absolute()
 
 
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
 
 
@@ -144,7 +144,7 @@ def _write_settings(path: Path, settings: dict[str, Any], inputs: Mapping[str, s
         write_yaml(path, settings)
         return
     stored, moved = read_yaml(path), False
-    for key in inputs.keys() & _flatten(settings).keys():
+    for key in inputs.keys() & flatten(settings).keys():
         *sections, last = key.split(".")
         old, new = stored, settings
         for section in sections:

@@ -1,0 +1,139 @@
+"""Runs lined up on the same rows, and ranked."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from finetune import metrics
+from finetune.data.folds import unit_codes
+from finetune.errors import UserError, suggest
+from finetune.runs.run import FOREIGN, Run
+from finetune.runs.tables import predictions_of
+
+
+@dataclass
+class Entry:
+    """One run's out-of-fold predictions, [rows, targets] in the comparison's order, NaN where it has none."""
+
+    run: Run
+    name: str
+    predictions: np.ndarray
+    # As the metric sees them: grades, for qwk.
+    decided: np.ndarray
+    notes: list[str] = field(default_factory=list)
+    # Whether it predicts every row. Only such runs have a rank.
+    whole: bool = True
+    score: float = np.nan
+
+
+@dataclass
+class Comparison:
+    metric: str
+    # The run whose scored rows, labels, folds and texts the others are matched to.
+    reference: Run
+    rows: pd.DataFrame
+    baseline: np.ndarray
+    group: str | None
+    entries: list[Entry] = field(default_factory=list)
+    left_out: list[tuple[Run, str]] = field(default_factory=list)
+
+    @property
+    def targets(self) -> list[str]:
+        return self.reference.data.targets
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        return self.rows[self.targets].to_numpy(float)
+
+    @cached_property
+    def one_choice(self) -> bool:
+        return metrics.exclusive(self.truth)
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """Codes from 0 for what is sampled as one: a group, a set of duplicate texts, or a row."""
+        if self.group or self.reference.data.text_columns:
+            return unit_codes(self.rows, self.reference.data, self.group)
+        return np.arange(len(self.rows))
+
+    def score(self, decided: np.ndarray, rows: np.ndarray | slice = slice(None)) -> float:
+        """The score on those of `rows` that are predicted."""
+        decided = decided[rows]
+        return metrics.score_decided(self.metric, predicted(self.truth[rows], decided), decided, self.one_choice)
+
+
+def predicted(truth: np.ndarray, *predictions: np.ndarray) -> np.ndarray:
+    """The labels, masked where any of `predictions` has none."""
+    return np.where(np.isnan(sum(predictions)), np.nan, truth)
+
+
+def compare(runs: list[Run], metric: str | None, group: str | None) -> Comparison:
+    """Rank the runs that can be compared, best first, and say why each other one cannot be."""
+    scored, left_out = [], []
+    for run in runs:
+        try:
+            if np.isnan(predictions_of(run.require_oof(), run.data.targets)).all():
+                raise UserError(f"{run} has no predictions yet.")
+            scored.append(run)
+        except UserError as error:
+            left_out.append((run, str(error)))
+    if not scored:
+        raise UserError(f"There is nothing to report on. {left_out[0][1]}")
+    reference = min(scored, key=lambda run: (run.kind == FOREIGN, not run.complete))
+    rows, metric = reference.rows, metric or reference.metric
+    truth, folds = rows[reference.data.targets].to_numpy(float), rows["fold"].to_numpy()
+    metrics.check_labels(metric, truth, reference.data.targets)
+    group = group or reference.config["cv"].get("group")
+    if group and group not in rows:
+        raise UserError(f'group: {reference} did not keep a column "{group}". {suggest(group, rows.columns)}')
+    baseline = metrics.baseline(metric, truth, folds)[folds >= 0]
+    comparison = Comparison(metric, reference, rows[folds >= 0].reset_index(drop=True), baseline, group, [], left_out)
+    for run in scored:
+        try:
+            comparison.entries.append(_line_up(run, comparison))
+        except UserError as error:
+            if run is reference:
+                raise
+            left_out.append((run, str(error)))
+    sign = -1 if metrics.higher_is_better(metric) else 1
+    comparison.entries.sort(
+        key=lambda entry: (not entry.whole, np.isnan(entry.score), sign * np.nan_to_num(entry.score))
+    )
+    if len({entry.run.path.name for entry in comparison.entries}) == len(comparison.entries):
+        comparison.entries = [replace(entry, name=entry.run.path.name) for entry in comparison.entries]
+    return comparison
+
+
+def _line_up(run: Run, comparison: Comparison) -> Entry:
+    reference, targets, truth = comparison.reference, comparison.targets, comparison.truth
+    apart = "Report on it separately."
+    if missing := [target for target in targets if target not in run.data.targets]:
+        raise UserError(f'{run} does not predict "{missing[0]}", as {reference} does. {apart}')
+    oof = run.require_oof()
+    oof = oof[oof["fold"] >= 0]
+    ids = pd.Index(oof[run.data.id_column])
+    if not ids.is_unique:
+        raise UserError(f'{run} has the id "{ids[ids.duplicated()][0]}" twice in its oof.csv. Remove one.')
+    places = ids.get_indexer(pd.Index(comparison.rows[reference.data.id_column]))
+    shared = places >= 0
+    # Another program may have rounded the labels that it wrote.
+    labels, rounding = oof[targets].to_numpy(float)[places[shared]], 1e-3 * np.nan_to_num(truth).std(0)
+    if not shared.any() or not np.isclose(labels, truth[shared], rtol=0, atol=rounding, equal_nan=True).all():
+        raise UserError(f"{run} has other {'labels' if shared.any() else 'ids'} than {reference}. {apart}")
+    predictions = np.where(shared[:, None], predictions_of(oof, targets)[places], np.nan)
+    folds, done = oof["fold"].to_numpy()[places], ~np.isnan(predictions).any(1)
+    predictions[~done] = np.nan
+    decided = predictions.copy()
+    decided[done] = metrics.decide(comparison.metric, truth[done], predictions[done], folds[done])
+    whole = bool((done | np.isnan(truth).all(1)).all())
+    notes = {
+        f"{'incomplete: ' * (not run.complete)}only {done.sum():,} of the {len(done):,} rows": not whole,
+        f"{len(ids) - shared.sum():,} further rows are not compared": len(ids) > shared.sum(),
+        "other folds": (folds != comparison.rows["fold"].to_numpy())[shared].any(),
+        "chosen on validation, so optimistic": run.selected_on_validation,
+        f"made for {run.metric}": run.kind != FOREIGN and run.metric != comparison.metric,
+    }
+    found = [note for note, applies in notes.items() if applies]
+    return Entry(run, str(run), predictions, decided, found, whole, comparison.score(decided))
