@@ -1,0 +1,261 @@
+import string
+
+import numpy as np
+import pandas as pd
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
+
+from finetune.config.data import Data
+from finetune.data import encode as encoding
+from finetune.data import token_cache
+from finetune.data.encode import encode
+from finetune.data.tokenizer import Reader
+from finetune.errors import UserError
+from tests import tiny
+
+TEXT, PAIR = Data(text=["a"]), Data(text=["a", "b"])
+
+
+def unigram():
+    """As DeBERTa-v3's: its offsets include the space before a word, and "[SEP]" is also an ordinary piece."""
+    specials = ["[PAD]", "[CLS]", "[SEP]", "[UNK]"]
+    pieces = [f"▁{word}" for word in tiny.GOOD + tiny.BAD + tiny.PLAIN] + ["▁", *string.ascii_letters, *"[].|"]
+    core = Tokenizer(models.Unigram([(each, 0.0) for each in specials] + [(each, -3.0) for each in pieces], 3))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    core.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    names = dict(zip(["pad_token", "cls_token", "sep_token", "unk_token"], specials, strict=True))
+    return PreTrainedTokenizerFast(tokenizer_object=core, **names)
+
+
+def byte_level():
+    """As RoBERTa's: white space is tokens, and a pair has two separators."""
+    vocab = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġt", "he"]
+    core = Tokenizer(models.BPE({each: number for number, each in enumerate(vocab)}, [("Ġ", "t"), ("h", "e")]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.RobertaProcessing(("</s>", 1), ("<s>", 0), add_prefix_space=False)
+    return PreTrainedTokenizerFast(tokenizer_object=core, cls_token="<s>", sep_token="</s>")
+
+
+MADE = {"wordpiece": tiny.tokenizer, "unigram": unigram, "bytes": byte_level}
+REAL = ["FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"]
+
+
+@pytest.fixture(scope="module", params=[*MADE, *(pytest.param(name, marks=pytest.mark.pretrained) for name in REAL)])
+def tokenizer(request):
+    return MADE[request.param]() if request.param in MADE else AutoTokenizer.from_pretrained(request.param)
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """The texts that reach the tokenizer, starting from an empty cache."""
+    seen, split = [], Reader._split
+    monkeypatch.setattr(token_cache, "CACHE", token_cache.TokenCache())
+    monkeypatch.setattr(Reader, "_split", lambda self, texts, *rest: seen.extend(texts) or split(self, texts, *rest))
+    return seen
+
+
+def per_row(encoded, values=None):
+    return [each.tolist() for each in np.split(encoded.ids if values is None else values, encoded.offsets[1:-1])]
+
+
+def pairs():
+    a, b = list(tiny.table(40, seed=1).text), list(tiny.table(40, seed=2).text)
+    return pd.DataFrame({"a": [*a, "", "", "the", " é 漢字 🙂\r\n", a[0]], "b": [*b, "", "the", "", "\t", a[0]]})
+
+
+@pytest.mark.parametrize("columns", [["a"], ["a", "b"]])
+@pytest.mark.parametrize("max_length", [5, 24, 25, 512])
+def test_a_text_or_a_pair_gives_the_tokenizers_own_ids_and_types(tokenizer, columns, max_length):
+    rows = pairs()
+    texts = [list(rows[name]) for name in columns]
+    stock = tokenizer(*texts, truncation=True, max_length=max_length)
+    whole = np.array([len(ids) for ids in tokenizer(*texts)["input_ids"]])
+    encoded = encode(rows, Data(text=columns), tokenizer, max_length)
+    assert per_row(encoded) == stock["input_ids"]
+    zeros = [[0] * len(ids) for ids in stock["input_ids"]]
+    assert per_row(encoded, encoded.arrays["type"]) == stock.get("token_type_ids", zeros)
+    assert encoded.cut.tolist() == (whole > max_length).tolist()
+    assert (encoded.lengths + encoded.lost.sum(axis=1)).tolist() == whole.tolist()
+
+
+def test_control_tokens_in_a_text_stay_text(tokenizer):
+    rows = pd.DataFrame({"a": [f"the {tokenizer.sep_token} a{tokenizer.cls_token}"]})
+    for arrays in ((), ["span"]):
+        inside = encode(rows, TEXT, tokenizer, 64, arrays=arrays).ids[1:-1].tolist()
+        assert not {tokenizer.sep_token_id, tokenizer.cls_token_id} & set(inside)
+        assert tokenizer.sep_token.lower() in tokenizer.decode(inside).lower().replace(" ", "").replace("#", "")
+
+
+def test_truncation_and_padding_stored_in_a_tokenizer_are_ignored():
+    tokenizer, rows = tiny.tokenizer(), pd.DataFrame({"a": ["the " * 20, "a"]})
+    encode(rows, TEXT, tokenizer, 64)
+    tokenizer.backend_tokenizer.enable_truncation(8)
+    tokenizer.backend_tokenizer.enable_padding(length=8)
+    assert encode(rows, TEXT, tokenizer, 64).lengths.tolist() == [22, 3]
+
+
+def test_a_decoders_parts_are_kept_apart_and_an_empty_text_has_a_token():
+    tokenizer, rows = tiny.tokenizer("llama"), pd.DataFrame({"a": ["the idea", ""], "b": ["weak", ""]})
+    single = encode(rows, TEXT, tokenizer, 8, arrays=["word", "span"])
+    assert per_row(single) == [tokenizer("the idea")["input_ids"], [tokenizer.eos_token_id]]
+    assert not single.cut.any()
+    assert encode(rows, PAIR, tokenizer, 8).decode(0, tokenizer) == "the idea [SEP] weak"
+
+
+@pytest.mark.pretrained
+def test_a_real_decoders_parts_are_joined_by_a_blank_line():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    rows = pd.DataFrame({"a": ["One <|im_end|>.", ""], "b": ["Two", ""]})
+    stock = tokenizer(rows.a[0], split_special_tokens=True)["input_ids"]
+    assert per_row(encode(rows, TEXT, tokenizer, 64)) == [stock, [tokenizer.eos_token_id]]
+    assert encode(rows, PAIR, tokenizer, 64).decode(0, tokenizer) == "One <|im_end|>.\n\nTwo"
+
+
+def test_a_tokenizer_written_in_python_works_but_has_no_spans():
+    tokenizer, rows = ByT5Tokenizer(), pd.DataFrame({"a": ["the idea"], "b": ["weak"]})
+    assert per_row(encode(rows, PAIR, tokenizer, 64)) == [tokenizer("the idea", "weak")["input_ids"]]
+    with pytest.raises(UserError, match="another pooling"):
+        encode(rows, TEXT, tokenizer, 64, arrays=["word"])
+
+
+@pytest.mark.parametrize(
+    ("cut_order", "max_length", "expected"),
+    [
+        (["source"], 99, "[CLS] the point [SEP] weak weak weak weak [SEP] story : a a a a a a [SEP]"),
+        (["source"], 13, "[CLS] the point [SEP] weak weak weak weak [SEP] story : a [SEP]"),
+        (["source"], 9, "[CLS] the point [SEP] weak weak weak [SEP] [SEP]"),
+        (["task", "answer"], 13, "[CLS] [SEP] weak [SEP] story : a a a a a a [SEP]"),
+        ([], 12, "[CLS] the point [SEP] weak weak weak [SEP] story : a [SEP]"),
+    ],
+)
+def test_a_templates_parts_are_cut_in_order(cut_order, max_length, expected):
+    tokenizer = tiny.tokenizer()
+    rows = pd.DataFrame({"my text": ["weak " * 4], "title": ["story"], "body.0": ["a " * 6]})
+    template = {"task": "the point", "answer": "{my text}", "source": "{title}: {body.0}"}
+    encoded = encode(rows, Data(template=template, cut_order=cut_order), tokenizer, max_length)
+    assert encoded.decode(0, tokenizer) == expected
+    assert set(tokenizer.decode(encoded.ids[encoded.arrays["part"] == 1]).split()) == {"weak"}
+
+
+def test_replacements_act_in_order_on_columns_only_and_braces_in_a_text_stay_text():
+    tokenizer, rows = byte_level(), pd.DataFrame({"a": ["x.y {a} \\1"]})
+    data = Data(template={"all": "x.{{{a}}}"}, replace=[[r"\.", ". "], ["x. ", "z "]])
+    assert encode(rows, data, tokenizer, 64).decode(0, tokenizer) == "<s>x.{z y {a} \\1}</s>"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"template": {"p": "{a"}}, "data.template.p"),
+        ({"template": {"p": "{a:>4}"}}, "data.template.p"),
+        ({"template": {"p": "{}"}}, "data.template.p"),
+        ({"template": {"p": "fixed"}}, "no text column"),
+        ({"template": {"source": "{a}"}, "cut_order": ["sorce"]}, 'Did you mean "source"'),
+        ({"text": ["a"], "replace": [["(", ""]]}, "data.replace"),
+        ({"text": ["a"], "replace": [["a", r"\2"]]}, "data.replace"),
+        ({"text": ["a"], "replace": [["a", r"\g<x>"]]}, "data.replace"),
+        ({"text": ["a"], "replace": [["a"]]}, "not a pair"),
+        ({"text": ["a", "b", "a"]}, "no room"),
+    ],
+)
+def test_bad_inputs_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        encode(pairs(), Data(**settings), tiny.tokenizer(), 4)
+
+
+def units(encoded, name, tokenizer):
+    numbers = encoded.arrays[name]
+    return ["".join(tokenizer.decode(encoded.ids[numbers == each]).split()) for each in range(numbers.max() + 1)]
+
+
+def test_units_come_from_the_original_text(tokenizer):
+    rows = pd.DataFrame({"a": ["the idea.weak story.\n\nthe point. a word"]})
+    data = Data(text=["a"], replace=[[r"\n\n", " | "], [r"\.(\w)", r". \1"]])
+    encoded = encode(rows, data, tokenizer, 64, arrays=["word", "sentence", "paragraph"])
+    assert units(encoded, "paragraph", tokenizer) == ["theidea.weakstory.|", "thepoint.aword"]
+    assert units(encoded, "sentence", tokenizer) == ["theidea.weakstory.|", "thepoint.", "aword"]
+    assert units(encoded, "word", tokenizer) == ["the", "idea.weak", "story.|", "the", "point.", "a", "word"]
+
+
+@pytest.mark.parametrize(
+    ("unit", "pieces"),
+    [
+        ("sentence", ['\n\n He said "Go!" ', "It cost 3.5 or\nso... ", "A title\r\n \r\n", "你好。", "再见？ \n\n"]),
+        ("paragraph", ["\n\nOne.\nStill one.\r\n\r\n", "Two.\n \n\n ", "Three.\n\n"]),
+        ("word", ["  no ", "end,here\n", "é🙂 "]),
+    ],
+)
+def test_where_units_end(unit, pieces):
+    tokenizer = byte_level()
+    encoded = encode(pd.DataFrame({"a": ["".join(pieces)]}), TEXT, tokenizer, 512, arrays=[unit])
+    assert units(encoded, unit, tokenizer) == ["".join(each.split()) for each in pieces]
+
+
+def test_spans_point_into_the_column_as_it_was_written(tokenizer):
+    rows = tiny.table(20)
+    rows["text"] = "zz " + rows.text
+    replace = [[r"\n\n", " | "], ["zz ", ""], [r"(\w)\.", r"\1 ."], [" ", "  "]]
+    data = Data(template={"all": "word {topic} and {text}"}, replace=replace)
+    encoded = encode(rows, data, tokenizer, 512, arrays=["span"])
+    checked = 0
+    for row, ids, spans in zip(
+        rows.itertuples(), per_row(encoded), per_row(encoded, encoded.arrays["span"]), strict=True
+    ):
+        assert spans[0] == spans[1] == spans[-1] == [-1, -1]
+        for token, (start, end) in zip(ids, spans, strict=True):
+            if start >= 0 and (piece := tokenizer.decode([token]).strip(" #")).isalpha():
+                assert piece in (row.text[start:end], row.topic[start:end])
+                checked += 1
+    assert checked > 300
+
+
+@pytest.mark.parametrize("filler", [" ", " " * 40])
+def test_a_huge_text_gives_the_same_ids_without_being_tokenised_in_full(tokenizer, tokenised, filler):
+    text = filler.join(np.random.default_rng(0).choice([*tiny.PLAIN, "unheard"], 50_000 if filler == " " else 15_000))
+    encoded = encode(pd.DataFrame({"a": [text]}), TEXT, tokenizer, 2048, arrays=["sentence"])
+    assert per_row(encoded) == [tokenizer(text, truncation=True, max_length=2048)["input_ids"]]
+    assert encoded.cut[0]
+    assert sum(map(len, tokenised)) < len(text) / 2
+
+
+def test_repeated_texts_and_later_runs_are_tokenised_once(tokenised):
+    rows, data = tiny.table(40), Data(text=["text", "topic"])
+    first = encode(rows, data, tiny.tokenizer(), 16)
+    assert sorted(tokenised) == sorted({*rows.text, *rows.topic})
+    tokenised.clear()
+    assert per_row(encode(rows, data, tiny.tokenizer(), 16)) == per_row(first)
+    longer = encode(rows, data, tiny.tokenizer(), 99)
+    assert not tokenised
+    assert per_row(longer) == tiny.tokenizer()(list(rows.text), list(rows.topic))["input_ids"]
+
+
+def test_the_cache_never_answers_for_other_settings():
+    rows, tokenizer = tiny.table(20), tiny.tokenizer()
+    for data, words, arrays in [
+        (Data(text=["text"]), tokenizer, []),
+        (Data(text=["text"]), byte_level(), []),
+        (Data(text=["text"]), tokenizer, ["word"]),
+        (Data(text=["text"]), tokenizer, ["sentence"]),
+        (Data(text=["text"], replace=[["e", "a"]]), tokenizer, []),
+        (Data(template={"text": "a {text}"}), tokenizer, []),
+    ]:
+        cached, fresh = (encode(each, data, words, 512, arrays=arrays) for each in (rows, rows[:3]))
+        assert per_row(cached)[:3] == per_row(fresh)
+        assert all(per_row(cached, cached.arrays[name])[:3] == per_row(fresh, fresh.arrays[name]) for name in arrays)
+
+
+def test_chunks_and_a_full_cache_change_nothing(monkeypatch, tokenised):
+    rows, tokenizer = pairs(), tiny.tokenizer()
+    monkeypatch.setattr(encoding, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(encoding, "CHUNK_CHARACTERS", 500)
+    monkeypatch.setattr(token_cache, "MOST_BYTES", 400)
+    for _ in range(2):
+        tokenised.clear()
+        assert per_row(encode(rows, PAIR, tokenizer, 512)) == tokenizer(list(rows.a), list(rows.b))["input_ids"]
+        assert len(tokenised) > 80
+
+
+def test_an_empty_table_is_encoded():
+    encoded = encode(pairs()[:0], PAIR, tiny.tokenizer(), 16, arrays=["span"])
+    assert len(encoded) == len(encoded.ids) == len(encoded.cut) == 0
