@@ -15,8 +15,6 @@ from finetune.errors import UserError
 from finetune.runs.files import atomic_file, digest, read_yaml, remove_leftovers, write_json, write_yaml
 from finetune.runs.run import FORMAT, Run, lock, read_manifest, shown
 
-_SHARED = ("data", "cv", "metric")
-
 
 def start_run(
     kind: str,
@@ -33,12 +31,13 @@ def start_run(
 
     name: starts the default folder's name. Of a Hub name or a path, the last part is used.
     inputs: further fingerprints. One that is named after a setting, such as "model.backbone", stands in for it.
-    inherited: the `data`, `cv` and `metric` of a config that has none. By default, those of its first source.
+    inherited: the `data`, `cv` and `metric` of a run built on others. By default, those of its first source.
     """
     settings = to_dict(config)
-    if "data" not in settings:
+    if inherited is None and "data" not in settings:
         first = next(run for runs in sources.values() for run in runs)
-        settings = {**(inherited or {key: first.config[key] for key in _SHARED}), **settings}
+        inherited = {key: first.config[key] for key in ("data", "cv", "metric")}
+    settings |= inherited or {}
     made_from = describe(config, rows, test, sources=sources, inputs=inputs)
     identity = digest([kind, made_from])
     folder = run_folder(config.out, name, identity)
@@ -46,7 +45,7 @@ def start_run(
         "format": FORMAT,
         "kind": kind,
         "identity": identity,
-        "models": _model_names(rows, settings["cv"].get("full_fits", 0)),
+        "models": model_names(rows, settings["cv"].get("full_fits", 0)),
         "sources": {role: [_reference(run, folder) for run in runs] for role, runs in sources.items() if runs},
         "made_from": made_from,
     }
@@ -99,7 +98,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _model_names(rows: pd.DataFrame, full_fits: int) -> list[str]:
+def model_names(rows: pd.DataFrame, full_fits: int) -> list[str]:
     folds = [f"fold-{fold}" for fold in sorted(rows["fold"].unique()) if fold >= 0]
     return folds + [f"full-{index}" for index in range(full_fits if folds else max(full_fits, 1))]
 

@@ -10,27 +10,19 @@ from finetune.data.folds import assign_folds
 from finetune.data.rows import load_rows, text_keys
 from finetune.errors import UserError
 from finetune.runs.run import Run
-from finetune.runs.tables import prediction_columns
 
 
 def prepare_rows(
     data: Data, cv: CrossValidation, *, extra: Sequence[str] = (), numeric: Sequence[str] = ()
 ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
     """The training rows with a `fold` column, and the test rows. Only the training table needs `extra`."""
-    _check_names(data, [cv.group, *extra, *numeric])
+    if "fold" in (cv.group, *extra, *numeric):
+        raise UserError('A run keeps its folds in a column "fold". Rename yours, or use it as cv.column only.')
     extra = list(dict.fromkeys(name for name in (cv.group, cv.column, *extra) if name))
     rows = load_rows(data.train, data, labels="required", extra=extra, numeric=numeric)
     test = None if data.test is None else load_rows(data.test, data, labels="optional", numeric=numeric)
     imported = _import_folds(Run(cv.from_run), rows, data) if cv.from_run else None
     return rows.assign(fold=assign_folds(rows, data, cv, imported)), test
-
-
-def _check_names(data: Data, others: list[str | None]) -> None:
-    if "fold" in (data.id, data.weight, *data.text_columns, *data.targets, *data.features, *others):
-        raise UserError('A run keeps its folds in the column "fold". Rename yours, or import it with cv.column=fold.')
-    for name in prediction_columns(data.targets):
-        if name in (data.id, *data.targets):
-            raise UserError(f'oof.csv keeps predictions in the column "{name}". Rename your column of that name.')
 
 
 def _import_folds(run: Run, rows: pd.DataFrame, data: Data) -> np.ndarray:

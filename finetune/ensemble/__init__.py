@@ -1,0 +1,1 @@
+"""Blends and stacks: runs made from other runs' out-of-fold predictions."""

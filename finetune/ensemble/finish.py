@@ -1,0 +1,109 @@
+"""From fitted combiners to a run folder. Blends and stacks share it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.data import CrossValidation, Data
+from finetune.config.ensemble import BlendConfig, StackConfig
+from finetune.config.parse import to_dict
+from finetune.console import say
+from finetune.ensemble.members import Members
+from finetune.ensemble.rows import shared_inputs, submitted_rows, training_rows
+from finetune.metrics import summarise
+from finetune.predict.combiner import Combiner
+from finetune.predict.ensemble import FINAL
+from finetune.runs.files import atomic_folder
+from finetune.runs.folder import start_run
+from finetune.runs.results import show_results, write_results
+from finetune.runs.run import Run
+
+
+@dataclass
+class OwnInputs:
+    """What a stack reads beside its members' predictions."""
+
+    data: Data
+    rows: pd.DataFrame  # The training rows' columns.
+    values: np.ndarray  # [rows, features]
+    # Test rows -> those rows with its columns, and their features. None if the columns are not to be had.
+    for_test: Callable[[pd.DataFrame], tuple[pd.DataFrame, np.ndarray] | None]
+
+
+def nested_predictions(members: Members, models: Mapping[str, Combiner], own: OwnInputs | None = None) -> np.ndarray:
+    """Each fold as predicted by the model that was fitted on the other folds."""
+    oof = np.full(members.truth.shape, np.nan)
+    for name, combiner in models.items():
+        if name != FINAL:
+            rows = np.flatnonzero(members.folds == int(name.removeprefix("fold-")))
+            oof[rows] = _apply(combiner, members, rows, own)
+    return oof
+
+
+def score_of(members: Members, predictions: np.ndarray) -> float:
+    return summarise(members.metric, members.truth, predictions, members.folds, members.targets)["cv"]
+
+
+def finish(
+    config: BlendConfig | StackConfig,
+    members: Members,
+    models: Mapping[str, Combiner],
+    own: OwnInputs | None = None,
+    *,
+    started: float,
+    **facts: Any,
+) -> Run:
+    """Write the run, with `facts` in its metrics.json, and print its scores."""
+    kind, final = "blend" if isinstance(config, BlendConfig) else "stack", models[FINAL]
+    used = [members.runs[index] for index in final.members]
+    data = shared_inputs(members, used, own.data if own else None)
+    group = next(filter(None, (run.config["cv"].get("group") for run in (members.reference, *members.runs))), None)
+    rows = training_rows(members, [*data.text_columns, *data.features, *filter(None, [group])], used)
+    rows = rows.assign(**dict(own.rows.items())) if own else rows
+    test, submission = _predict_test(members, final, data, own)
+
+    cv = CrossValidation(folds=len(models) - 1, group=group, full_fits=1, predict_with="full")
+    inherited = {"data": to_dict(data), "cv": to_dict(cv), "metric": members.metric}
+    run = start_run(kind, config, rows, test, name=kind, sources={"members": members.runs}, inherited=inherited)
+    with run.lock("models", wait=True):
+        for name, combiner in models.items():
+            if not (run.path / name).exists():
+                with atomic_folder(run.path / name) as folder:
+                    combiner.save(folder)
+
+    in_sample = score_of(members, _apply(final, members, np.arange(len(members.truth)), own))
+    oof = nested_predictions(members, models, own)
+    write_results(run, oof, submission, complete=True, in_sample=in_sample, seconds=perf_counter() - started, **facts)
+    show_results(run)
+    say(
+        f"Nested CV: {score_of(members, oof):,.4f}, with each fold predicted from a fit on the other folds. "
+        f"In-sample: {in_sample:,.4f}, scored on the rows that it was fitted on, and so too good."
+    )
+    return run
+
+
+def _apply(combiner: Combiner, members: Members, rows: np.ndarray, own: OwnInputs | None) -> np.ndarray:
+    predictions = members.predictions[np.ix_(np.array(combiner.members, int), rows)]
+    return combiner.apply(predictions, own.values[rows] if own else None)
+
+
+def _predict_test(
+    members: Members, final: Combiner, data: Data, own: OwnInputs | None
+) -> tuple[pd.DataFrame | None, np.ndarray | None]:
+    # A stack may give no member any weight. It still scores their test rows.
+    runs = [members.runs[index] for index in final.members] or [members.reference]
+    if lacking := [run for run in runs if run.submission is None]:
+        if any((run.path / "submission.csv").exists() for run in members.runs):
+            say(f"No submission.csv is written, because {lacking[0]} has none. Make that run with data.test.")
+        return None, None
+    rows, predictions = submitted_rows(members, runs, [*data.text_columns, *data.features])
+    features = None
+    if own:
+        if (found := own.for_test(rows)) is None:
+            return None, None
+        rows, features = found
+    return rows, final.apply(predictions[: len(final.members)], features)

@@ -1,0 +1,148 @@
+"""The runs to combine, checked against each other and lined up by id."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import pandas as pd
+
+from finetune import metrics
+from finetune.config.data import Metric
+from finetune.errors import UserError
+from finetune.runs.run import FOREIGN, Run, find_runs
+from finetune.runs.tables import predictions_of
+
+_LABEL_TOLERANCE = 1e-4
+"""As a share of a target's standard deviation: other programs round their labels."""
+
+
+@dataclass
+class Members:
+    runs: list[Run]
+    reference: Run  # Gives the row order, the column names and the fold numbers.
+    metric: Metric
+    ids: pd.Index
+    truth: np.ndarray  # [rows, targets]
+    folds: np.ndarray  # [rows]
+    predictions: np.ndarray  # [members, rows, targets]
+
+    @property
+    def targets(self) -> list[str]:
+        return self.reference.data.targets
+
+
+def gather_members(patterns: list[str], out: str | None, metric: Metric | None) -> Members:
+    runs = _without_own_result(find_runs(patterns), patterns, out)
+    for run in runs:
+        run.require_oof()
+        run.require_complete()
+    reference = next((run for run in runs if run.kind != FOREIGN), runs[0])
+    first, targets = reference.require_oof(), reference.data.targets
+    ids = pd.Index(first[reference.data.id_column])
+    truth, folds = first[targets].to_numpy(float), first["fold"].to_numpy()
+    predictions = np.empty((len(runs), *truth.shape))
+    for place, run in enumerate(runs):
+        if set(run.data.targets) != set(targets):
+            raise UserError(
+                f"{run} predicts {', '.join(run.data.targets)}, but {reference} predicts {', '.join(targets)}. "
+                "Leave it out, or make it again with the same data.targets."
+            )
+        oof = aligned(run.require_oof(), run.data.id_column, ids, f"{run}", f"{reference}")
+        _check_labels(run, reference, oof[targets].to_numpy(float), truth, ids)
+        _check_folds(run, reference, oof["fold"].to_numpy(), folds, ids)
+        predictions[place] = predictions_of(oof, targets)
+    if len(np.unique(folds[folds >= 0])) < 2:
+        raise UserError(
+            f"{reference} has a single validation fold, which leaves no rows to fit weights on apart from those that "
+            "are scored. Make the runs with two folds or more."
+        )
+    metric = metric or _shared_metric(runs)
+    metrics.check_labels(metric, truth, targets)
+    return Members(runs, reference, metric, ids, truth, folds, predictions)
+
+
+def aligned(frame: pd.DataFrame, id_column: str, ids: pd.Index, name: str, other: str) -> pd.DataFrame:
+    """`frame`, which is called `name`, in the order of `ids`, which are those of `other`. They must be the same ids."""
+    theirs = _unique_ids(frame, id_column, name)
+    if theirs.equals(ids):
+        return frame
+    places = theirs.get_indexer(ids)
+    if len(theirs) != len(ids) or (places < 0).any():
+        lacking, surplus = ids[places < 0], theirs.difference(ids)
+        found, verb = (lacking, "lacks") if len(lacking) else (surplus, "adds")
+        raise UserError(
+            f'{name} has other ids than {other}: it {verb} {len(found):,}, such as "{found[0]}". '
+            "Leave it out, or make it again from the same file with the same data.id."
+        )
+    return frame.take(places).reset_index(drop=True)
+
+
+def looked_up(frame: pd.DataFrame, id_column: str, ids: pd.Index, name: str) -> pd.DataFrame:
+    """The rows of `frame` that have `ids`, in their order. It may hold others too."""
+    places = _unique_ids(frame, id_column, name).get_indexer(ids)
+    if len(lacking := ids[places < 0]):
+        raise UserError(f'{name} lacks {len(lacking):,} of the runs\' ids, such as "{lacking[0]}". Add those rows.')
+    return frame.take(places).reset_index(drop=True)
+
+
+def _unique_ids(frame: pd.DataFrame, id_column: str, name: str) -> pd.Index:
+    if not (ids := pd.Index(frame[id_column])).is_unique:
+        raise UserError(f'{name} has the id "{ids[ids.duplicated()][0]}" twice. Keep one row for each id.')
+    return ids
+
+
+def _without_own_result(runs: list[Run], patterns: list[str], out: str | None) -> list[Run]:
+    """When the command is repeated, its globs match what it made the first time."""
+    target = Path(out).expanduser().resolve() if out else None
+    named = {Path(pattern).expanduser().resolve() for pattern in patterns}
+    if target in named:
+        raise UserError(f"out={out} is one of the runs to combine. Choose another `out`.")
+
+    def is_own(run: Run) -> bool:
+        path = run.path.resolve()
+        repeated = run.kind in ("blend", "stack") and path not in named and run.config["runs"] == patterns
+        return repeated or (path == target and run.kind in ("blend", "stack"))
+
+    if not (others := [run for run in runs if not is_own(run)]):
+        raise UserError(f"{', '.join(patterns)} matches only this command's own result. Name the runs to combine.")
+    return others
+
+
+def _check_labels(run: Run, reference: Run, theirs: np.ndarray, truth: np.ndarray, ids: pd.Index) -> None:
+    tolerance = _LABEL_TOLERANCE * np.ma.masked_invalid(truth).std(0).filled(0)
+    if (differs := ~np.isclose(theirs, truth, rtol=1e-7, atol=tolerance, equal_nan=True)).any():
+        row, column = np.argwhere(differs)[0]
+        raise UserError(
+            f'{run} has other labels than {reference}: "{reference.data.targets[column]}" of id "{ids[row]}" is '
+            f"{theirs[row, column]:g}, not {truth[row, column]:g}. Leave it out, or make it again from the same file."
+        )
+
+
+def _check_folds(run: Run, reference: Run, theirs: np.ndarray, folds: np.ndarray, ids: pd.Index) -> None:
+    if (theirs == folds).all():
+        return
+    if run.kind == FOREIGN and ((theirs < 0) == (folds < 0)).all():
+        # It has no fold models to pair with ours, so it may number the same folds in its own way.
+        pairs = len(np.unique(np.column_stack([theirs, folds]), axis=0))
+        if pairs == len(np.unique(theirs)) == len(np.unique(folds)):
+            return
+    row = (theirs != folds).argmax()
+    # Only our own runs can be made again on imported folds.
+    redo, source = (reference, run) if run.kind == FOREIGN and reference.kind != FOREIGN else (run, reference)
+    raise UserError(
+        f'{run} has other folds than {reference}: id "{ids[row]}" is in fold {theirs[row]}, not {folds[row]}. '
+        f"Leave it out, or make {redo} again with cv.from_run={source}."
+    )
+
+
+def _shared_metric(runs: Sequence[Run]) -> Metric:
+    ours = [run for run in runs if run.kind != FOREIGN] or runs
+    for run in ours:
+        if run.metric != ours[0].metric:
+            raise UserError(
+                f"{ours[0]} is scored by {ours[0].metric} and {run} by {run.metric}. "
+                f"Choose one, such as metric={ours[0].metric}."
+            )
+    return cast(Metric, ours[0].metric)
