@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from finetune.config.data import CrossValidation, Data, Metric
 from finetune.config.fields import OUTSIDE_IDENTITY, limits
+from finetune.config.rules import IdleSetting
 from finetune.config.train import Fast, Model, Precision
 from finetune.errors import UserError, suggest
 
@@ -49,7 +50,7 @@ class Embed:
     spans: dict[str, Span] = field(default_factory=dict)
     max_length: int = field(default=512, metadata=limits(4))
     precision: Precision = "auto"
-    # The folder of cached embeddings. By default, finetune/embeddings in the user's cache folder.
+    # The folder of cached embeddings. By default $FINETUNE_EMBEDDINGS, or ~/.cache/finetune/embeddings.
     cache: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
 
     @property
@@ -134,11 +135,10 @@ class ProbeConfig:
         for key in sorted(given):
             readers = _READ_BY.get(".".join(key.split(".")[:2]))
             if readers and kind not in readers:
-                raise UserError(
-                    f"{key} does nothing with head.kind={kind}. Remove it, or set head.kind to {' or '.join(readers)}."
-                )
-        if "head.feature_share" in given and not self.data.features:
-            raise UserError("head.feature_share does nothing without data.features. Remove it, or name the features.")
+                fix = f"Remove it, or set head.kind to {' or '.join(readers)}."
+                raise IdleSetting(f"{key} does nothing with head.kind={kind}. {fix}", key)
+            if key == "head.feature_share" and not self.data.features:
+                raise IdleSetting(f"{key} does nothing without data.features. Remove it, or name the features.", key)
         if self.cv.only is not None:
             raise UserError("cv.only does nothing for a probe, whose folds share one set of embeddings. Remove it.")
         if self.cv.full_fits > 1 and kind != "span_mlp":

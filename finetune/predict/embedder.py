@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -17,12 +18,11 @@ from finetune.data.segments import Segments
 from finetune.data.windows import ranges
 from finetune.errors import UserError
 from finetune.model.backbone import load_backbone
-from finetune.model.device import Compute
 from finetune.model.fast import speed_up
-from finetune.model.inference import run_passes
 from finetune.model.layers import resolve_layers
 from finetune.model.packed import Backbone
 from finetune.model.source import BackboneSource
+from finetune.predict.devices import computes_for, spread_passes
 from finetune.predict.spans import span_tokens
 
 _REDUCTIONS = {"mean": Segments.mean, "max": Segments.max, "cls": Segments.first, "last": Segments.last}
@@ -52,8 +52,8 @@ class Embedder:
     def __init__(self, name: str, data: Data, settings: Embed, fast: Fast) -> None:
         self.source, self.data, self.settings = BackboneSource(name), data, settings
         self.layers = resolve_layers(settings.layers, self.source.depth, "embed.layers")
-        self.compute = Compute(settings.precision, fast)
-        self._backbone: Backbone | None = None
+        self._computes = computes_for(settings.precision, fast)
+        self._backbones: dict[int, Backbone] = {}
         if "cls" in settings.pooling and self.source.is_decoder and not settings.spans:
             raise UserError(
                 f"embed.pooling=cls cannot work: the first token of {name} sees no other. Use last or mean."
@@ -70,12 +70,14 @@ class Embedder:
 
     def embed(self, batcher: Batcher, advance: Callable[[int], None] = lambda tokens: None) -> list[np.ndarray]:
         """[rows, spans, width] for each pooling of each layer. `advance` is told the tokens of each pass."""
-        if self._backbone is None:
-            self._backbone = load_backbone(self.source, compute=self.compute, frozen=True)
-        backbone, rows = self._backbone, np.arange(len(batcher.costs))
-        speed_up(backbone, self.compute, int(batcher.costs.sum()))
 
-        def pool(batch: PackedBatch) -> Tensor:
+        def load(index: int, tokens: int) -> Callable[[PackedBatch], Tensor]:
+            if index not in self._backbones:
+                self._backbones[index] = load_backbone(self.source, compute=self._computes[index], frozen=True)
+            speed_up(self._backbones[index], self._computes[index], tokens)
+            return partial(pool, self._backbones[index])
+
+        def pool(backbone: Backbone, batch: PackedBatch) -> Tensor:
             pooled = []
             for states in backbone(batch, self.layers):
                 states = (states if batch.keep is None else states.index_select(0, batch.keep)).float()
@@ -83,13 +85,13 @@ class Embedder:
             advance(len(batch.ids))
             return torch.stack(pooled, dim=1).unflatten(0, (len(batch.rows), -1))
 
-        vectors = run_passes(pool, batcher, rows, self.compute, self.compute.inference_budget(self.source))
+        vectors = spread_passes(load, batcher, self._computes, self.source)
         if not np.isfinite(vectors).all():
             raise UserError(
-                f"{self.source.name} gives values that are not finite in {self.compute.precision}. "
+                f"{self.source.name} gives values that are not finite in {self._computes[0].precision}. "
                 "Set embed.precision to bf16 or fp32, or use another backbone."
             )
         return list(np.moveaxis(vectors, 2, 0))
 
     def unload(self) -> None:
-        self._backbone = None
+        self._backbones.clear()

@@ -13,6 +13,7 @@ from finetune.config.parse import parse
 from finetune.config.probe import ProbeConfig
 from finetune.data.rows import fingerprint
 from finetune.errors import UserError
+from finetune.model.source import BackboneSource, save_copy
 from finetune.predict.options import PredictOptions
 from finetune.predict.probe_heads import Arrays, Inputs, apply_head
 from finetune.predict.spans import span_offsets
@@ -99,12 +100,5 @@ def _backbones(run: Run) -> list[str]:
 
 def save_base(run: Run, folder: Path, half: bool) -> None:
     """Copy the backbones into an export of `run` in `folder`."""
-    from finetune.model.backbone import load_backbone
-    from finetune.model.source import BackboneSource, quiet_transformers
-
     for index, name in enumerate(_backbones(run)):
-        source = BackboneSource(name)
-        model = load_backbone(source).model
-        with quiet_transformers():
-            (model.half() if half else model).save_pretrained(folder / f"base-{index}")
-        source.tokenizer.save_pretrained(folder / f"base-{index}")
+        save_copy(BackboneSource(name), folder / f"base-{index}", half)

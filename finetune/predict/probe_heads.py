@@ -50,7 +50,7 @@ class Inputs:
 
 
 def _placement(offsets: np.ndarray) -> np.ndarray:
-    """Each candidate's offset, length, distance and side, and the mention's offset and length: [rows, candidates, 6]."""
+    """The mention's offset and length, and each candidate's, with its distance and side: [rows, candidates, 6]."""
     mention, candidate = np.broadcast_arrays(offsets[:, :1], offsets[:, 1:])
     distance = mention[..., 0] - candidate[..., 0]
     sizes = [size for span in (mention, candidate) for size in (span[..., 0], span[..., 1] - span[..., 0])]

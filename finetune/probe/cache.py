@@ -28,8 +28,8 @@ _VERSION = 1
 
 
 def cache_folder(settings: Embed) -> Path:
-    if settings.cache:
-        return Path(settings.cache).expanduser()
+    if folder := settings.cache or os.environ.get("FINETUNE_EMBEDDINGS"):
+        return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "finetune", "embeddings")
 
 
