@@ -1,4 +1,5 @@
 from functools import cache
+from itertools import count
 
 import pytest
 
@@ -22,3 +23,30 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def settings(backbone, tmp_path):
+    """`settings(*overrides, **values)` is the config of a short two-fold run on `tiny.table()`, in its own folder."""
+    from finetune import api
+
+    outs = (tmp_path / f"run-{number}" for number in count())
+
+    def compose(*overrides, family="bert", **values):
+        usual = {"train": tiny.table(), "id": "id", "text": "text", "targets": ["score", "size"], "out": next(outs)}
+        short = {"model.backbone": backbone(family), "cv.folds": 2, "train.epochs": 1, "train.lr": 1e-3}
+        named = {each.partition("=")[0] for each in overrides}
+        values = {
+            key: value for key, value in (usual | short | values).items() if key not in named and value is not None
+        }
+        return api.compose("train", overrides, **values)
+
+    return compose
+
+
+@pytest.fixture
+def trained(settings):
+    """Like `settings`, but trains and returns the run."""
+    from finetune.training.run import train
+
+    return lambda *overrides, **values: train(settings(*overrides, **values))

@@ -85,3 +85,19 @@ def table(rows=40, seed=0, longest=40):
         score = 3 + 2 * float((kinds == 0).mean() - (kinds == 1).mean())
         records.append((f"{seed}-{index:03}", "".join(words).strip(), f"topic {index % 4}", score, 1000.0 * length))
     return pd.DataFrame(records, columns=["id", "text", "topic", "score", "size"])
+
+
+def batcher(source, rows=9, length=60):
+    """Uneven texts, with an empty one and a one-word one, encoded for a `BackboneSource`."""
+    from finetune.config.data import Data
+    from finetune.data.batch import Batcher
+    from finetune.data.encode import encode
+
+    texts = pd.DataFrame({"text": [*table(rows - 2, longest=length)["text"], "", "clear"]})
+    return Batcher(encode(texts, Data(text=["text"]), source.tokenizer, length))
+
+
+def predictions(run):
+    """A run's OOF predictions, in standard deviations of each target."""
+    targets, oof = run.data.targets, run.oof
+    return oof[[f"pred_{name}" for name in targets]].to_numpy() / oof[targets].std().to_numpy()

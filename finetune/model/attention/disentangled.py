@@ -9,7 +9,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn import functional
+
+from finetune.model.attention.sequences import Sequences
 
 
 def distance_buckets(max_distance: int, log_buckets: int) -> Tensor:
@@ -36,18 +38,34 @@ def plain_attention(
     pos_key: Tensor,
     pos_query: Tensor,
     buckets: Tensor,
-    lengths: Sequence[int],
+    lengths: Sequences | Sequence[int],
     scale: float,
     dropout: float = 0.0,
 ) -> Tensor:
     """query, key, value and the result: `[tokens, heads, size]`. pos_key, pos_query: `[rows, heads, size]`."""
-    reach = len(buckets) // 2
-    outputs = []
-    for q, k, v in zip(*(each.transpose(0, 1).split(list(lengths), 1) for each in (query, key, value)), strict=True):
-        heads, length, _ = q.shape
-        place = torch.arange(length, device=q.device)
-        row = buckets[(place[:, None] - place).clamp(-reach, reach) + reach].long()
-        bias = (q @ pos_key.permute(1, 2, 0)).gather(2, row.expand(heads, -1, -1))
-        bias = bias + (k @ pos_query.permute(1, 2, 0)).gather(2, row.T.expand(heads, -1, -1)).mT
-        outputs.append(scaled_dot_product_attention(q[None], k[None], v[None], bias * scale, dropout, scale=scale)[0])
-    return torch.cat(outputs, 1).transpose(0, 1)
+    sequences = lengths if isinstance(lengths, Sequences) else Sequences(buckets, lengths, fused=False)
+    reach, longest = len(buckets) // 2, len(sequences.longest)
+    distance = torch.arange(1 - longest, longest, device=query.device)
+    by_distance = buckets[distance.clamp(-reach, reach) + reach].long()
+    pos_key, pos_query = ((table * scale).permute(1, 2, 0) for table in (pos_key, pos_query))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
+        count, heads, length, _ = q.shape
+        row = by_distance[longest - length : longest + length - 1]
+
+        def term(content: Tensor, table: Tensor, row: Tensor) -> Tensor:
+            """`[..., a, b]` is content[a] · table[row[length - 1 + b - a]]."""
+            index = row.unfold(0, length, 1).flip(0).expand(heads, count, -1, -1)
+            products = content.transpose(0, 1).flatten(1, 2) @ table
+            return products.unflatten(1, (count, length)).gather(3, index).transpose(0, 1)
+
+        bias = term(q, pos_key, row.flip(0)).add_(term(k, pos_query, row).mT)
+        if real is not None:
+            bias = bias.masked_fill(~real, -torch.inf)
+        if q.is_cpu and bias.requires_grad:
+            # SDPA has no fused CPU kernel for a bias that needs a gradient, and its fallback makes more copies.
+            scores = torch.baddbmm(bias.flatten(0, 1), q.flatten(0, 1), k.flatten(0, 1).mT, alpha=scale)
+            return functional.dropout(scores.softmax(-1), dropout).unflatten(0, (count, heads)) @ v
+        return functional.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale)
+
+    return sequences.by_group(attend, query, key, value)

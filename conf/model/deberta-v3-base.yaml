@@ -1,0 +1,7 @@
+# @package _global_
+model:
+  backbone: microsoft/deberta-v3-base
+train:
+  lr: 5.0e-5
+  layer_decay: 0.9
+  head_lr: 1.0e-4

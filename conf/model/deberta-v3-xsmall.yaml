@@ -1,0 +1,5 @@
+# @package _global_
+model:
+  backbone: microsoft/deberta-v3-xsmall
+train:
+  lr: 5.0e-5

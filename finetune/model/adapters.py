@@ -1,0 +1,76 @@
+"""LoRA and QLoRA through peft. The adapter's layers are put inside the backbone's own modules."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from finetune.config.train import Adapter
+from finetune.errors import UserError, suggest
+from finetune.model.device import Compute
+from finetune.model.packed import Backbone
+from finetune.model.source import BackboneSource
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def four_bit_options(compute: Compute) -> dict[str, Any]:
+    from transformers import BitsAndBytesConfig
+
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError("adapter=qlora needs bitsandbytes. Install it with: pip install bitsandbytes")
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute.dtype)
+    return {"quantization_config": nf4, "device_map": {"": compute.device}}
+
+
+def target_modules(source: BackboneSource, names: list[str] | None, frozen_layers: int) -> list[str]:
+    """Full names of the linear layers to adapt. It reads no weights, and refuses a name that matches nothing."""
+    model = source.skeleton
+    layers = Backbone(model, source).layers[frozen_layers:] or [getattr(model, "encoder", model)]
+    inside = {module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear | Conv1D)}
+    found = [name for name, module in model.named_modules() if module in inside]
+    for name in names or ():
+        if not any(each.endswith(f".{name}") for each in found):
+            known = dict.fromkeys(each.rpartition(".")[2] for each in found)
+            raise UserError(f'adapter.modules: {source.name} has no linear layer "{name}". {suggest(name, known)}')
+    return [each for each in found if names is None or each.endswith(tuple(f".{name}" for name in names))]
+
+
+class Lora:
+    """An adapter added to `model` in place. Only its tensors stay trainable."""
+
+    def __init__(self, model: Any, source: BackboneSource, settings: Adapter, frozen_layers: int) -> None:
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(
+            r=settings.rank,
+            lora_alpha=settings.alpha,  # type: ignore[arg-type]
+            lora_dropout=settings.dropout,
+            target_modules=target_modules(source, settings.modules, frozen_layers),
+            fan_in_fan_out=source.config.model_type == "gpt2",
+        )
+        self.peft: Any = get_peft_model(model, config)
+
+    def reset(self) -> None:
+        for module in self.peft.modules():
+            if hasattr(module, "reset_lora_parameters"):
+                module.reset_lora_parameters("default", True)
+
+    def save(self, folder: Path) -> None:
+        from peft import get_peft_model_state_dict
+
+        self.peft.peft_config["default"].save_pretrained(str(folder))
+        tensors = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
+        save_file(
+            {name: each.to("cpu", copy=True) for name, each in tensors.items()}, folder / WEIGHTS, {"format": "pt"}
+        )
+
+    def load(self, folder: Path) -> None:
+        from peft import set_peft_model_state_dict
+
+        result = set_peft_model_state_dict(self.peft, load_file(folder / WEIGHTS))
+        if result.unexpected_keys or any("lora_" in key for key in result.missing_keys):
+            raise UserError(f"The adapter in {folder} covers other layers. Use the same adapter settings as that run.")

@@ -1,0 +1,65 @@
+"""AdamW for every parameter group in one launch, which also unscales, clips and zeroes the gradient.
+
+The update is bound by memory traffic. This reads and writes each tensor once, and its cost on the host does not grow
+with the groups that layer-wise rates make.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from finetune.training.optimizer import BETAS, BLOCK, EPSILON, Optimizer
+
+
+@triton.jit
+def _adamw(
+    weights: Any,
+    gradient: Any,
+    mean: Any,
+    square: Any,
+    settings: Any,
+    updates: Any,
+    divisor: Any,
+    skip: Any,
+    rate: Any,
+    BETA1: tl.constexpr,
+    BETA2: tl.constexpr,
+    EPSILON: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    block = tl.program_id(0).to(tl.int64)
+    at = block * BLOCK + tl.arange(0, BLOCK)
+    if tl.load(skip) == 0:
+        lr = tl.load(settings + 2 * block) * rate
+        decay = tl.load(settings + 2 * block + 1)
+        count = tl.load(updates) + 1
+        slope = tl.load(gradient + at) * (1 / tl.load(divisor))
+        first = tl.load(mean + at) * BETA1 + slope * (1 - BETA1)
+        second = tl.load(square + at) * BETA2 + slope * slope * (1 - BETA2)
+        stride = lr / (1 - tl.exp(count * tl.log(BETA1)))
+        spread = tl.sqrt(second) * tl.rsqrt(1 - tl.exp(count * tl.log(BETA2))) + EPSILON
+        tl.store(weights + at, tl.load(weights + at) * (1 - lr * decay) - stride * first / spread)
+        tl.store(mean + at, first)
+        tl.store(square + at, second)
+    tl.store(gradient + at, 0.0)
+
+
+@lru_cache(maxsize=4)
+def _block_settings(groups: tuple[tuple[float, float, int], ...], device: torch.device) -> Tensor:
+    """`[blocks, 2]`: each block's rate and weight decay."""
+    rows = [torch.tensor([lr, decay]).expand(blocks, 2) for lr, decay, blocks in groups]
+    return torch.cat(rows).to(device)
+
+
+def fused_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tensor) -> None:
+    pairs = zip(optimizer.groups, optimizer.spans, strict=True)
+    groups = tuple((group.lr, group.weight_decay, (span.stop - span.start) // BLOCK) for group, span in pairs)
+    settings = _block_settings(groups, optimizer.weights.device)
+    state = (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.square)
+    _adamw[(len(settings),)](
+        *state, settings, optimizer.updates, divisor, skip, float(rate), *BETAS, EPSILON, BLOCK, num_warps=8
+    )

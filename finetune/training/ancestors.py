@@ -1,0 +1,74 @@
+"""Teachers and starting points: other runs that a model learns from, and the guard against their leaks."""
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.data import Data
+from finetune.config.parse import parse
+from finetune.config.train import TrainConfig
+from finetune.data.rows import text_keys
+from finetune.errors import UserError
+from finetune.runs.files import backbone_fingerprint
+from finetune.runs.run import Run
+
+
+class Ancestor:
+    """`setting` names it in messages. `rows` are the student's, with their folds."""
+
+    def __init__(self, run: Run, setting: str, rows: pd.DataFrame, data: Data) -> None:
+        run.require_weights()
+        self.run, self._setting, self._rows, self._data = run, setting, rows, data
+        self._keys = text_keys(rows, data)
+        self._their_keys = self._in_their_terms()
+
+    def _in_their_terms(self) -> list[np.ndarray]:
+        """The student's rows as the other run would have keyed them, since it may read other text columns."""
+        rows, data, theirs = self._rows, self._data, self.run.data
+        if theirs.text_columns == data.text_columns:
+            return [self._keys]
+        if set(theirs.text_columns) <= set(rows):
+            return [self._keys, text_keys(rows, theirs)]
+        # Failing that, a row is theirs if it has the same id and one of the same texts.
+        their_rows, keys = self.run.rows, self._keys.copy()
+        where = pd.Index(their_rows[theirs.id_column]).get_indexer(pd.Index(rows[data.id_column]))
+        ours, matched = rows[data.text_columns].to_numpy(), their_rows[theirs.text_columns].to_numpy()[where]
+        same = (where >= 0) & (ours[:, :, None] == matched[:, None, :]).any((1, 2))
+        keys[same] = text_keys(their_rows, theirs)[where[same]]
+        return [self._keys, keys]
+
+    def models_for(self, name: str) -> list[str]:
+        """Fold k learns from fold k alone. A run without that fold, or a full fit, uses whatever predicts."""
+        return [name] if name in self.run.model_names else self.run.predicting_models
+
+    def fitted_keys(self, name: str) -> np.ndarray:
+        """What the student's model `name` inherits. Refuses if that includes rows that it is to be scored on."""
+        fitted = np.concatenate([self.run.fitted_keys(each) for each in self.models_for(name)])
+        seen = np.any([np.isin(keys, fitted) for keys in self._their_keys], axis=0)
+        if name.startswith("fold-"):
+            scored = self._rows["fold"].to_numpy() == int(name.removeprefix("fold-"))
+            # A text that groups or imported folds put on both sides is trained on anyway, and is reported as such.
+            leaks = scored & np.any(
+                [np.isin(keys, fitted) & ~np.isin(keys, keys[~scored]) for keys in self._their_keys], axis=0
+            )
+            if leaks.any():
+                first = self._rows[self._data.id_column].to_numpy()[leaks][0]
+                raise UserError(
+                    f"{self._setting}: the model of {self.run} for {name} was fitted on, or chosen by, {leaks.sum():,} "
+                    f'of the rows that {name} is scored on, such as id "{first}". The CV score would be too good. '
+                    f"Use its folds (cv.from_run={self.run}), and a run that kept its last checkpoints."
+                )
+        return np.concatenate([fitted, self._keys[seen]])
+
+
+def check_start(run: Run, config: TrainConfig) -> bool:
+    """Refuse a starting run whose weights do not fit these settings. Returns whether its head fits too."""
+    if run.kind != "train":
+        raise UserError(f"model.init_from: {run} is a {run.kind} run. Name one made by `finetune train`.")
+    theirs = parse(TrainConfig, run.config)
+    if backbone_fingerprint(theirs.model.backbone) != backbone_fingerprint(config.model.backbone):
+        raise UserError(f"model.init_from: {run} has another backbone. Set model.backbone={theirs.model.backbone}.")
+    for key in ("kind", "rank", "alpha", "modules"):
+        if (value := getattr(theirs.adapter, key)) != getattr(config.adapter, key):
+            raise UserError(f"model.init_from: {run} has adapter.{key}={value}. Use the same adapter settings.")
+    same_columns = (theirs.data.targets, theirs.data.features) == (config.data.targets, config.data.features)
+    return same_columns and theirs.pooling == config.pooling

@@ -1,0 +1,77 @@
+"""A model's training state, in one safetensors file that is replaced atomically."""
+
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from finetune.config.train import Checkpoint
+from finetune.errors import UserError
+from finetune.runs.files import atomic_file, reading
+from finetune.training.engine import Engine
+
+
+@dataclass
+class Position:
+    """How far a model has come. The rows, rates and dropout of later steps follow from `step`."""
+
+    step: int = 0
+    seconds: float = 0.0
+    curves: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {"train": [], "validation": []})
+    best_score: float | None = None
+    best_step: int | None = None
+    evaluations_since_best: int = 0
+    stopped_early: bool = False
+
+
+def checkpoint_path(run: Path, name: str) -> Path:
+    return run / "checkpoints" / f"{name}.safetensors"
+
+
+class Checkpoints:
+    """Only the first process touches the file, so several machines need no shared disk. `best` is on the CPU."""
+
+    def __init__(self, path: Path, settings: Checkpoint, engine: Engine, best: Tensor | None) -> None:
+        self._path, self._settings, self._engine = path, settings, engine
+        extras = {"average": engine.average, "best": best}
+        self._tensors = engine.optimizer.state() | {name: each for name, each in extras.items() if each is not None}
+        self._saved_at = time.monotonic()
+
+    def due(self, step: int) -> bool:
+        every_steps = self._settings.every_steps
+        by_steps = every_steps is not None and step % every_steps == 0
+        return by_steps or time.monotonic() - self._saved_at >= 60 * self._settings.every_minutes
+
+    def save(self, position: Position) -> None:
+        if self._engine.processes.is_main:
+            record = {"position": json.dumps(asdict(position)), "token_budget": str(self._engine.gradients.budget)}
+            with atomic_file(self._path) as temporary:
+                save_file(self._tensors, temporary, record)
+        self._saved_at = time.monotonic()
+
+    def restore(self) -> Position:
+        """Load the checkpoint into the engine, if there is one."""
+        engine, record = self._engine, None
+        if engine.processes.is_main and self._path.exists():
+            with reading(self._path), safe_open(self._path, "pt") as file:
+                record = file.metadata()
+                for name, tensor in self._tensors.items():
+                    if (stored := file.get_tensor(name)).shape != tensor.shape:
+                        raise UserError(
+                            f"{self._path} holds a model of another size, perhaps from other library versions. "
+                            "Delete it to train this fold from its start."
+                        )
+                    tensor.copy_(stored)
+        if (record := engine.processes.broadcast(record)) is None:
+            return Position()
+        for tensor in self._tensors.values():
+            engine.processes.copy_from_main(tensor)
+        if engine.config.train.token_budget is None:
+            # The same passes give the same roundings and dropout. A smaller card lowers it when memory runs out.
+            engine.gradients.budget = int(record["token_budget"])
+        return Position(**json.loads(record["position"]))

@@ -1,0 +1,109 @@
+"""`dry_run=true`: what is odd in the data, and what the run would cost. It writes nothing."""
+
+import shutil
+import time
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from finetune.console import say, show_table
+from finetune.data.rows import text_keys
+from finetune.runs.results import peak_memory
+from finetune.training.engine import Engine
+from finetune.training.job import Job
+from finetune.training.processes import Processes
+from finetune.training.sizes import model_bytes
+from finetune.training.tables import Tables
+
+_SECONDS_OF_STEPS = 10
+
+
+def dry_run(job: Job, processes: Processes) -> None:
+    _report_rows(job.tables)
+    _report_cuts(job)
+    _report_costs(job, processes)
+
+
+def _report_rows(tables: Tables) -> None:
+    data, keys = tables.config.data, pd.Series(tables.keys)
+    conflicts = (pd.DataFrame(tables.labels).groupby(keys).nunique() > 1).any(axis=1).sum()
+    say(
+        f"Duplicates: {keys.duplicated().sum():,} rows repeat an earlier text; {conflicts:,} texts have labels that differ."
+    )
+    if tables.test is not None:
+        say(f"Test texts that are also training texts: {np.isin(text_keys(tables.test, data), keys).sum():,}.")
+    missing = zip(data.targets, np.isnan(tables.labels).sum(0), strict=True)
+    say(f"Missing labels: {', '.join(f'{name} {count:,}' for name, count in missing)}.")
+    folds = pd.DataFrame(tables.labels).groupby(tables.folds)
+    rows = zip(folds.size().items(), folds.mean().to_numpy().tolist(), strict=True)
+    show_table(["fold", "rows", *(f"mean {name}" for name in data.targets)], [[*size, *means] for size, means in rows])
+
+
+def _report_cuts(job: Job) -> None:
+    encoded = job.training.encoded
+    for part, lost in zip(encoded.parts, encoded.lost[: len(job.tables.rows)].T, strict=True):
+        if lost.any():
+            say(
+                f'Truncation cuts "{part}" in {(lost > 0).mean():.1%} of rows, by a median of {np.median(lost[lost > 0]):,.0f} tokens.'
+            )
+    if encoded.cut.any():
+        say(f"A cut input ends: ...{encoded.decode(int(encoded.cut.argmax()), job.source.tokenizer)[-160:]}")
+
+
+def _report_costs(job: Job, processes: Processes) -> None:
+    config, splits, costs = job.config, job.tables.chosen, job.training.costs
+    split, began = splits[0], time.perf_counter()
+    engine = job.engine(splits, processes)
+    engine.begin(job.labels(split, None), split.seed)
+    largest = split.train[np.argsort(-costs[split.train])[: config.train.batch_size]]
+    engine.step(largest, 0, 0.0).item()
+    set_up = time.perf_counter() - began
+    say(f"The largest batch, {costs[largest].sum():,} tokens, runs with a token budget of {engine.gradients.budget:,}.")
+
+    training_speed = _training_speed(job, engine)
+    sample = np.random.default_rng(0).permutation(len(job.tables.rows))[: 256 if job.compute.on_gpu else 16]
+    engine.predict(job.validation, sample[:1])
+    began = time.perf_counter()
+    engine.predict(job.validation, sample)
+    prediction_speed = job.validation.costs[sample].sum() / (time.perf_counter() - began)
+
+    trained = predicted = 0
+    for each in splits:
+        steps = list(job.plan(each).steps())
+        trained += sum(costs[step.rows].sum() * (1 + step.adversarial) for step in steps)
+        predicted += job.validation.costs[each.validation].sum() * (1 + sum(step.evaluate for step in steps))
+        predicted += job.test.costs.sum() if job.test else 0
+    seconds = set_up + trained / training_speed + predicted / prediction_speed
+    memory = torch.cuda.max_memory_allocated(job.compute.device) if job.compute.on_gpu else peak_memory()
+    models = len(splits) * model_bytes(config, job.source)
+    # A checkpoint stays until the next is whole.
+    copies = 3 + bool(config.train.ema) + (config.train.keep == "best")
+    checkpoints = 2 * copies * engine.optimizer.weights.nbytes
+    out = Path(config.out or ".").expanduser().absolute()
+    free = shutil.disk_usage(next(each for each in (out, *out.parents) if each.exists())).free
+    say(f"Time: about {timedelta(seconds=round(seconds))} for {len(splits)} models, at {training_speed:,.0f} tokens/s.")
+    say(f"Memory: about {memory / 1e9:,.1f} GB on the {'GPU' if job.compute.on_gpu else 'CPU'}.")
+    say(
+        f"Disk: {models / 1e9:,.2f} GB, and up to {checkpoints / 1e9:,.2f} GB of checkpoints; {free / 1e9:,.0f} GB is free."
+    )
+    say("This was a dry run: nothing was written.")
+
+
+def _training_speed(job: Job, engine: Engine) -> float:
+    """Tokens a second over real steps. They run twice on a GPU, since a step's first run may capture a graph."""
+    split, began, taken = job.tables.chosen[0], time.perf_counter(), []
+    order = np.random.default_rng(0).permutation(split.train)
+    size = job.config.train.batch_size
+    for start in islice(range(0, len(order), size), 30):
+        taken.append(order[start : start + size])
+        engine.step(taken[-1], 0, 0.0).item()
+        if engine.processes.any(time.perf_counter() - began > _SECONDS_OF_STEPS)[0]:
+            break
+    if job.compute.on_gpu:
+        began = time.perf_counter()
+        torch.stack([engine.step(rows, 0, 0.0) for rows in taken]).tolist()
+    return float(sum(job.training.costs[rows].sum() for rows in taken) / (time.perf_counter() - began))

@@ -1,0 +1,169 @@
+"""`finetune train`: from settings to a finished run."""
+
+import gc
+import math
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from finetune.config.train import TrainConfig
+from finetune.console import say
+from finetune.errors import UserError
+from finetune.runs.files import read_json, remove_leftovers, write_text
+from finetune.runs.results import show_results
+from finetune.runs.run import Run
+from finetune.training import pseudo
+from finetune.training.outputs import SUMMARY, collect
+from finetune.training.processes import Processes
+from finetune.training.stopping import Stopped
+from finetune.training.tables import Split, Tables
+from finetune.training.tracking import check_available
+
+if TYPE_CHECKING:
+    from finetune.training.job import Job
+
+OnFold = Callable[[int, float], None]
+
+
+def train(config: TrainConfig, on_fold: OnFold | None = None) -> Run | None:
+    """Train whichever models the run still lacks. A dry run returns None.
+
+    `on_fold(fold, score)` is called for each fold as it is found or finished, and may raise to end the run there.
+    """
+    processes = Processes()
+    with processes.together():
+        check_available(config.tracking)
+        if Path(config.model.backbone).expanduser().is_dir():
+            folder = str(Path(config.model.backbone).expanduser().absolute())
+            config = replace(config, model=replace(config.model, backbone=folder))
+        tables = Tables(config)
+        from finetune.training.job import Job  # torch loads only now, once the tables are known to be sound.
+
+        job = Job(tables)
+        job.describe()
+        if config.dry_run:
+            from finetune.training.dry_run import dry_run
+
+            dry_run(job, processes)
+            return None
+        run = tables.open_run()
+    try:
+        with processes.together():
+            _train_models(job, run, processes, on_fold)
+    finally:
+        _free_memory()
+    if processes.is_main:
+        show_results(run)
+    return run
+
+
+def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | None) -> None:
+    chosen = job.tables.chosen
+    by_folds = job.config.train.parallel == "folds" and processes.count > 1
+
+    def finish(splits: list[Split]) -> None:
+        """Bring the run's results up to date, and pass on the scores of `splits`."""
+        if processes.is_main:
+            for split in splits:
+                (run.path / "checkpoints" / f"{split.name}.safetensors").unlink(missing_ok=True)
+            collect(run, selected_on_validation=job.tables.selects_on_validation)
+        for split in splits if on_fold else ():
+            score = processes.broadcast(processes.is_main and read_json(run.path / split.name / SUMMARY)["score"])
+            if on_fold and len(split.validation):
+                on_fold(int(split.name.removeprefix("fold-")), math.nan if score is None else score)
+
+    def missing(splits: list[Split]) -> list[Split]:
+        names = processes.broadcast([split.name for split in splits if not (run.path / split.name).exists()])
+        return [split for split in splits if split.name in names]
+
+    with ExitStack() as locks:
+        pending = missing(chosen)
+        for split in pending if processes.is_main else ():
+            locks.enter_context(run.lock(split.name))
+        pending = missing(pending)  # Another process may have finished one before we held its lock.
+        if done := [split for split in chosen if all(split is not each for each in pending)]:
+            say(f"Already trained: {', '.join(split.name for split in done)}.")
+            finish(done)
+        if by_folds:
+            with _stop_marker(run, processes) as marker:
+                _train_in_turn(job, run, pending[processes.rank :: processes.count], Processes(alone=True), marker)
+            processes.wait()
+            finish(pending)
+        else:
+            _train_in_turn(job, run, pending, processes, None, finish)
+    if processes.is_main and run.complete:
+        with suppress(OSError):
+            remove_leftovers(run.path / "checkpoints")
+            (run.path / "checkpoints").rmdir()
+
+
+def _train_in_turn(
+    job: "Job",
+    run: Run,
+    splits: list[Split],
+    processes: Processes,
+    marker: Path | None,
+    finish: Callable[[list[Split]], None] | None = None,
+) -> None:
+    from finetune.training.fold import train_model
+
+    pool_labels = {}
+    if job.tables.teachers and splits:
+        names = [split.name for split in splits]
+        pool_labels = processes.broadcast(
+            pseudo.label_pool(job.tables.teachers, job.config, names) if processes.is_main else {}
+        )
+    engine = None
+    for index, split in enumerate(splits):
+        if engine is None or job.tables.start:
+            engine = None
+            _free_memory()
+            engine = job.engine(splits[index:], processes)
+            paths = f" Fast paths: {', '.join(engine.fast_paths)}." if engine.fast_paths else ""
+            say(f"Token budget: {engine.gradients.budget:,}.{paths}")
+        train_model(job, engine, run, split, pool_labels.get(split.name), marker)
+        if finish:
+            finish([split])
+
+
+@contextmanager
+def _stop_marker(run: Run, processes: Processes) -> Iterator[Path]:
+    """Processes that take whole folds do not talk, so one that fails or stops tells the others through a file."""
+    token = processes.broadcast(uuid.uuid4().hex)
+    proof, marker = run.path / ".locks" / f"{token}.shared", run.path / ".locks" / f"{token}.stop"
+    if processes.is_main:
+        write_text(proof, "")
+    processes.wait()
+    os.listdir(proof.parent)  # noqa: PTH208 (a network disk's cache of the folder is refreshed by listing it)
+    if not all(processes.gather(proof.exists())):
+        raise UserError(f"train.parallel=folds needs {run} on a disk that all machines share. Move it, or use steps.")
+    try:
+        yield marker
+    except Stopped:
+        marker.touch()
+        processes.wait()  # Raises the other process's error, if that is why this one stopped.
+        raise
+    except Exception:
+        marker.touch()
+        raise
+
+
+def _free_memory() -> None:
+    import torch
+
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def disk_needed(config: TrainConfig) -> int:
+    """Bytes that the finished run's models take."""
+    from finetune.model.source import BackboneSource
+    from finetune.training.sizes import model_bytes
+
+    models = config.cv.folds + config.cv.full_fits if config.cv.only is None else len(config.cv.only)
+    return max(1, models) * model_bytes(config, BackboneSource(config.model.backbone))

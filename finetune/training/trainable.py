@@ -1,0 +1,59 @@
+"""Which of a regressor's parameters train, at what rate, and which start afresh."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from finetune.config.train import Model, Train
+from finetune.model.packed import Backbone
+from finetune.model.used_rows import UsedRows
+
+
+class ParameterGroup(NamedTuple):
+    lr: float
+    weight_decay: float
+    parameters: list[nn.Parameter]
+
+
+def choose_trainable(backbone: Backbone, settings: Model, ids: np.ndarray) -> None:
+    """Freeze what the settings ask, and of the word embeddings train only the rows in `ids`."""
+    if settings.freeze_layers or settings.freeze_embeddings:
+        # Level 0 includes DeBERTa's position table: every layer reads it, so lower layers would still change.
+        for parameter, level in backbone.levels().items():
+            if level <= settings.freeze_layers:
+                parameter.requires_grad_(False)
+    table = backbone.model.get_input_embeddings()
+    if isinstance(table, nn.Embedding) and table.weight.requires_grad:
+        backbone.model.set_input_embeddings(UsedRows(table, ids))
+
+
+def frozen_depth(backbone: Backbone) -> int | None:
+    """The highest layer whose output never changes, or None if even the embeddings train."""
+    lowest = min((level for each, level in backbone.levels().items() if each.requires_grad), default=None)
+    return backbone.source.depth if lowest is None else lowest - 1 if lowest else None
+
+
+def reinitialise(backbone: Backbone, count: int) -> None:
+    """Draw the top `count` layers again, in place."""
+    for layer in backbone.layers[len(backbone.layers) - count :]:
+        for each in (*layer.modules(), *layer.parameters()):
+            each._is_hf_initialized = False  # transformers skips whatever it has loaded.
+        layer.apply(backbone.model._init_weights)
+
+
+def parameter_groups(backbone: Backbone, heads: list[nn.Module], settings: Train) -> list[ParameterGroup]:
+    """`lr` at the top layer, times `layer_decay` for each level below, and `head_lr` for `heads`.
+
+    Matrices decay; biases, norms and word embeddings do not.
+    """
+    words = set(backbone.model.get_input_embeddings().parameters())
+    depth = backbone.source.depth
+    rates = {each: settings.lr * settings.layer_decay ** (depth - level) for each, level in backbone.levels().items()}
+    rates |= {each: settings.head_lr for head in heads for each in head.parameters()}
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for parameter, rate in rates.items():
+        if parameter.requires_grad:
+            decays = parameter.dim() > 1 and parameter not in words
+            groups.setdefault((rate, settings.weight_decay if decays else 0.0), []).append(parameter)
+    return [ParameterGroup(rate, decay, parameters) for (rate, decay), parameters in groups.items()]
