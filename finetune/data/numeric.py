@@ -41,10 +41,11 @@ class Numbers:
             found = quoted(str(column[row].as_py()))
             raise UserError(f'{piece.place(row)}: "{name}" is {found}, not a finite number. {advice}')
         # In a table with decimal commas, 1.234 is as likely to be a thousand.
-        if self._assumed and any(use[1:] == (",", "decimal") for use in self._uses):
-            for other, message in self._assumed.items():
-                if (other, ",", "decimal") in self._uses or (other, ".", "decimal") not in self._uses:
-                    raise UserError(message)
+        commas = any(use[1:] == (",", "decimal") for use in self._uses)
+        for other, message in self._assumed.items():
+            doubted = {(other, ",", "decimal"), (other, ".", "thousands")} & self._uses
+            if doubted or (commas and (other, ".", "decimal") not in self._uses):
+                raise UserError(message)
         return values
 
     def _parse(self, piece: Piece, name: str, cells: Any, advice: str) -> np.ndarray:

@@ -146,10 +146,12 @@ def _records(path: Path, encoding: str, layout: Layout) -> Iterator[tuple[int, l
 
 def _quotes_are_text(path: Path, encoding: str, layout: Layout) -> bool:
     """Many tab-separated files use no quoting: each line is a whole row, and some would not parse as quoted."""
-    unparsed = False
+    unparsed, quotes = False, 0
     for line in islice(read_lines(path, encoding), layout.lines, None):
-        if line.count("\t") + 1 < len(layout.header) and line.strip():
+        indented_paragraph = quotes % 2 and line.startswith("\t")
+        if line.strip() and (indented_paragraph or line.count("\t") + 1 < len(layout.header)):
             return False
+        quotes += line.count('"')
         if not unparsed and '"' in line:
             try:
                 next(csv.reader([line], delimiter="\t", strict=True))

@@ -10,7 +10,7 @@ import numpy as np
 LEFT, RIGHT, TOP, BOTTOM = 62, 328, 10, 236
 _CELLS = 44
 _SHADES = 6
-_MOST_POINTS = 120
+_MOST_POINTS = 60
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,7 @@ class Chart:
 def line_chart(title: str, x_label: str, y_label: str, lines: Mapping[str, np.ndarray]) -> Chart | None:
     """Each line is [points, 2]. A long one is averaged over equal stretches. None if there is nothing to draw."""
     finite = {name: points[np.isfinite(points).all(1)] for name, points in lines.items()}
-    short = {
-        name: np.array([part.mean(0) for part in np.array_split(points, min(len(points), _MOST_POINTS))])
-        for name, points in finite.items()
-        if len(points)
-    }
+    short = {name: _averaged(points) for name, points in finite.items() if len(points)}
     if not short:
         return None
     every = np.vstack(list(short.values()))
@@ -78,6 +74,12 @@ def line_chart(title: str, x_label: str, y_label: str, lines: Mapping[str, np.nd
         if len(spots) <= 20:
             marks.append(Mark(f"dots {colour}", "".join(f"M{spot}h0" for spot in spots)))
     return Chart(title, x, y, marks)
+
+
+def _averaged(points: np.ndarray) -> np.ndarray:
+    # Stretches of unequal length would make part of the line look noisier. The odd points join the last one.
+    stretch = math.ceil(len(points) / _MOST_POINTS)
+    return np.array([part.mean(0) for part in np.split(points, range(stretch, len(points) - stretch + 1, stretch))])
 
 
 def density_chart(title: str, truth: np.ndarray, predictions: np.ndarray) -> Chart | None:

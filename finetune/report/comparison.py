@@ -63,6 +63,10 @@ class Comparison:
         decided = decided[rows]
         return metrics.score_decided(self.metric, predicted(self.truth[rows], decided), decided, self.one_choice)
 
+    def badness(self, score: float) -> float:
+        """A sort key that puts the best score first, and an undefined one last."""
+        return np.inf if np.isnan(score) else -score if metrics.higher_is_better(self.metric) else score
+
 
 def predicted(truth: np.ndarray, *predictions: np.ndarray) -> np.ndarray:
     """The labels, masked where any of `predictions` has none."""
@@ -97,10 +101,7 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
             if run is reference:
                 raise
             left_out.append((run, str(error)))
-    sign = -1 if metrics.higher_is_better(metric) else 1
-    comparison.entries.sort(
-        key=lambda entry: (not entry.whole, np.isnan(entry.score), sign * np.nan_to_num(entry.score))
-    )
+    comparison.entries.sort(key=lambda entry: (not entry.whole, comparison.badness(entry.score)))
     if len({entry.run.path.name for entry in comparison.entries}) == len(comparison.entries):
         comparison.entries = [replace(entry, name=entry.run.path.name) for entry in comparison.entries]
     return comparison

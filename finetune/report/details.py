@@ -38,7 +38,10 @@ def differing_settings(comparison: Comparison) -> dict[str, Table]:
             key: [_setting(key, each[key]) if key in each else "–" for each in settings.values()] for key in keys
         }
         differing = [
-            [Cell(key), *(Cell(cell, "code") for cell in cells)]
+            [
+                Cell(key.removesuffix("._target_")),
+                *(Cell(cell, "code" + " changed" * (cell != cells[0])) for cell in cells),
+            ]
             for key, cells in columns.items()
             if len(set(cells)) > 1
         ]

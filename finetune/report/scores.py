@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,10 @@ class Table:
 
     def turned(self) -> "Table":
         header, *rows = map(list, zip(self.header, *self.rows, strict=True))
+        # A column's name is aligned as its cells are.
+        header = [
+            Cell(name.text, "number" * ("number" in cell.style)) for name, cell in zip(header, rows[0], strict=True)
+        ]
         return Table(header, rows, self.note)
 
 
@@ -83,14 +88,19 @@ def by_target(comparison: Comparison) -> Table | None:
 
 def by_fold(comparison: Comparison) -> Table:
     slices = _slices(comparison.rows["fold"])
-    return _by_slice(comparison, {f"fold {fold}": rows for fold, rows in slices.items()}, "folds")
+    note = f"The first {MOST_SLICES} of {len(slices):,} folds." if len(slices) > MOST_SLICES else ""
+    return _by_slice(comparison, {f"fold {fold}": rows for fold, rows in islice(slices.items(), MOST_SLICES)}, note)
 
 
 def by_group(comparison: Comparison) -> Table | None:
     if comparison.group in (None, "fold"):
         return None
     slices = _slices(comparison.rows[comparison.group])
-    return _by_slice(comparison, {str(group): rows for group, rows in slices.items()}, "groups")
+    largest = sorted(slices, key=lambda group: -len(slices[group]))[:MOST_SLICES]
+    best = comparison.entries[0].decided
+    largest.sort(key=lambda group: comparison.badness(comparison.score(best, slices[group])))
+    note = f"The largest {len(largest)} of {len(slices):,} groups." if len(largest) < len(slices) else ""
+    return _by_slice(comparison, {str(group): slices[group] for group in reversed(largest)}, note)
 
 
 def by_length(comparison: Comparison) -> Table | None:
@@ -99,7 +109,7 @@ def by_length(comparison: Comparison) -> Table | None:
     lengths = comparison.rows[column].str.len().to_numpy()
     fifths = np.searchsorted(np.quantile(lengths, [0.2, 0.4, 0.6, 0.8]), lengths)
     slices = {f"{lengths[rows].min():,} to {lengths[rows].max():,}": rows for rows in _slices(fifths).values()}
-    return _by_slice(comparison, slices, "lengths")
+    return _by_slice(comparison, slices)
 
 
 def main_text(comparison: Comparison) -> str | None:
@@ -120,15 +130,17 @@ def error_correlation(comparison: Comparison) -> Table | None:
             total += (np.corrcoef(errors) if errors.shape[1] > 1 else np.nan) / len(comparison.targets)
     pairs = np.nan_to_num(total, nan=1)[~np.eye(len(entries), dtype=bool)]
     shades = np.nan_to_num(5 * (pairs.max() - total) / max(np.ptp(pairs), 0.05)).round().astype(int)
+    texts = np.where(np.isnan(total), "–", np.char.mod("%.3f" if len(entries) <= 12 else "%.2f", total))
+    np.fill_diagonal(texts, "")
+    np.fill_diagonal(shades, 0)
     rows = [
-        [Cell(f"{row + 1}. {entry.name}")]
-        + [
-            Cell("", "number") if row == other else Cell(number(value, like=10)[:-1], f"number h{shades[row, other]}")
-            for other, value in enumerate(total[row])
+        [
+            Cell(f"{rank}. {entry.name}"),
+            *(Cell(str(text), f"number h{shade}") for text, shade in zip(*line, strict=True)),
         ]
-        for row, entry in enumerate(entries)
+        for rank, (entry, *line) in enumerate(zip(entries, texts, shades, strict=True), 1)
     ]
-    note = f"The best {len(entries)} runs." if len(entries) < len(comparison.entries) else ""
+    note = f"The best {len(entries)} runs." if sum(entry.whole for entry in comparison.entries) > len(entries) else ""
     return Table([Cell(""), *(Cell(str(rank + 1), "number") for rank in range(len(entries)))], rows, note)
 
 
@@ -138,20 +150,17 @@ def _slices(values: "pd.Series | np.ndarray") -> dict[object, np.ndarray]:
     return dict(zip(names, rows, strict=True))
 
 
-def _by_slice(comparison: Comparison, slices: Mapping[str, np.ndarray], kind: str) -> Table:
+def _by_slice(comparison: Comparison, slices: Mapping[str, np.ndarray], note: str = "") -> Table:
     """A row for each run or, where the slices are many or have long names, a column for each of the best runs."""
-    largest = set(sorted(slices, key=lambda name: -len(slices[name]))[:MOST_SLICES])
-    shown = {name: rows for name, rows in slices.items() if name in largest}
-    wide = len(shown) > 10 or sum(map(len, shown)) > 120
+    wide = len(slices) > 10 or sum(map(len, slices)) > 120
     entries = comparison.entries[:MOST_RUNS_ACROSS] if wide else comparison.entries
     scores = [
-        np.array([comparison.score(decided, rows) for rows in shown.values()])
+        np.array([comparison.score(decided, rows) for rows in slices.values()])
         for decided in (*(entry.decided for entry in entries), comparison.baseline)
     ]
-    table = _score_table(comparison, entries, {name: len(rows) for name, rows in shown.items()}, scores)
-    notes = [f"The largest {len(shown)} of {len(slices):,} {kind}."] * (len(shown) < len(slices))
-    notes += [f"The best {len(entries)} runs."] * (len(entries) < len(comparison.entries))
-    table = Table(table.header, table.rows, " ".join(notes))
+    table = _score_table(comparison, entries, {name: len(rows) for name, rows in slices.items()}, scores)
+    note += f" The best {len(entries)} runs." * (len(entries) < len(comparison.entries))
+    table = Table(table.header, table.rows, note.strip())
     return table.turned() if wide else table
 
 
@@ -173,7 +182,11 @@ def _score_table(
         styles = [f"number {style or 'best' * bool(mark)}".strip() for mark in marked]
         return [Cell(number(value, like=like), each) for value, like, each in zip(values, likes, styles, strict=True)]
 
-    rows = [[Cell(entry.name), *cells(values)] for entry, values in zip(entries, scores, strict=False)]
-    rows.append([Cell(BASELINE, "quiet"), *cells(scores[-1], "quiet")])
-    rows.append([Cell("rows", "quiet"), *(Cell(f"{count:,}", "number quiet") for count in counts.values())])
+    rows = [
+        [Cell("rows", "quiet"), *(Cell(f"{count:,}", "number quiet") for count in counts.values())],
+        [Cell(BASELINE, "quiet"), *cells(scores[-1], "quiet")],
+    ]
+    for entry, values in zip(entries, scores, strict=False):
+        style = "" if entry.whole else "quiet"
+        rows.append([Cell(entry.name + " (partial)" * (not entry.whole), style), *cells(values, style)])
     return Table([Cell(""), *(Cell(name, "number") for name in counts)], rows)
