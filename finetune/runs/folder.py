@@ -15,6 +15,8 @@ from finetune.errors import UserError
 from finetune.runs.files import atomic_file, digest, read_yaml, remove_leftovers, write_json, write_yaml
 from finetune.runs.run import FORMAT, Run, lock, read_manifest, shown
 
+_SHARED = ("data", "cv", "metric")
+
 
 def start_run(
     kind: str,
@@ -31,13 +33,17 @@ def start_run(
 
     name: starts the default folder's name. Of a Hub name or a path, the last part is used.
     inputs: further fingerprints. One that is named after a setting, such as "model.backbone", stands in for it.
-    inherited: the `data`, `cv` and `metric` of a run built on others. By default, those of its first source.
+    inherited: for a run built on others, its `data`, `cv`, `metric` and any settings that `config` lacks. By default,
+        the first source's three.
     """
     settings = to_dict(config)
     if inherited is None and "data" not in settings:
         first = next(run for runs in sources.values() for run in runs)
-        inherited = {key: first.config[key] for key in ("data", "cv", "metric")}
-    settings |= inherited or {}
+        inherited = {key: first.config[key] for key in _SHARED}
+    if inherited:
+        settings = {**inherited, **settings} | {key: inherited[key] for key in _SHARED}
+    if isinstance(join := settings["data"]["join"], str) and Path(join).exists():
+        settings["data"] = settings["data"] | {"join": str(Path(join).absolute())}  # Prediction may run elsewhere.
     made_from = describe(config, rows, test, sources=sources, inputs=inputs)
     identity = digest([kind, made_from])
     folder = run_folder(config.out, name, identity)
@@ -87,8 +93,12 @@ def describe(
 
 
 def run_folder(out: str | None, name: str, identity: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", Path(name).name).strip(".-") or "run"
-    return (Path(out).expanduser() if out else Path("runs", f"{stem}-{identity[:8]}")).absolute()
+    return (Path(out).expanduser() if out else Path("runs", f"{safe_name(name)}-{identity[:8]}")).absolute()
+
+
+def safe_name(name: str) -> str:
+    """The last part of a path or a Hub name, in characters that need no quoting."""
+    return re.sub(r"[^\w.-]+", "-", Path(name).name).strip(".-") or "run"
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

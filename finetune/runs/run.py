@@ -63,7 +63,16 @@ class Run:
         if self.kind == FOREIGN:
             id_column, targets = tables.foreign_columns(self.path / "oof.csv")
             return {"data": {"id": id_column, "targets": targets}, "cv": {}, "metric": "mcrmse"}
-        return read_yaml(self.path / "config.yaml")
+        config = read_yaml(self.path / "config.yaml")
+        if self.exported and self.manifest["exported"].get("code"):  # Its own copy of the user's pooling file.
+            config["pooling"]["_target_"] = str(self.path / config["pooling"]["_target_"])
+        return config
+
+    @property
+    def bundled_base(self) -> Path | None:
+        """In an export, the backbone that this run's adapters need. Runs on the same backbone share one copy."""
+        base = self.manifest.get("exported", {}).get("base")
+        return self.path / base if base else None
 
     @cached_property
     def data(self) -> Data:
@@ -146,6 +155,8 @@ class Run:
 
     def source(self, role: str, index: int = 0) -> "Run":
         record = self.manifest["sources"][role][index]
+        if record["path"] is None:
+            raise UserError(self._lacks("runs but those that its predictions need"))
         path = (self.path.resolve() / record["path"]).resolve()
         if not is_run(path):
             raise UserError(

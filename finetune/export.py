@@ -1,0 +1,172 @@
+"""`finetune export`: one folder that predicts with no network, no model cache and none of the user's rows."""
+
+import os
+import shutil
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from finetune.config.export import ExportConfig
+from finetune.console import is_main_process, say
+from finetune.errors import UserError
+from finetune.predict.combiner import Combiner
+from finetune.predict.ensemble import FINAL
+from finetune.runs.files import atomic_folder, reading, write_json, write_text, write_yaml
+from finetune.runs.folder import safe_name
+from finetune.runs.run import Run, is_run
+from finetune.wheel import WHEEL_NAME, write_wheel
+
+_WEIGHTS = ("backbone", "adapter", "tokenizer", "head.safetensors", "model.json")
+
+_INSTRUCTIONS = """\
+import subprocess, sys
+
+bundle = {bundle!r}
+wheel = f"{{bundle}}/{wheel}"
+subprocess.run([sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", wheel], check=True)
+
+import finetune
+
+finetune.predict(bundle, "test.csv", output="submission.csv"{options})
+"""
+
+
+def export(config: ExportConfig) -> Path:
+    assert config.run is not None and config.out is not None
+    run, out = Run(config.run), Path(config.out).expanduser()
+    runs = _needed(run)
+    if not is_main_process() or _already_there(run, out, config.half):
+        say(f"{out} already holds this export.")
+        return out
+    with atomic_folder(out.resolve()) as folder:
+        bundle = _Bundle(folder, runs, config.half)
+        for each in runs:
+            bundle.add(each)
+        write_wheel(folder)
+        lines = _INSTRUCTIONS.format(bundle=str(out), wheel=WHEEL_NAME, options=bundle.options)
+        about = f"Set `bundle` to this folder. It needs {', '.join(sorted(bundle.libraries))}."
+        write_text(folder / "README.md", f"# Predicting offline\n\n{about}\n\n```python\n{lines}```\n")
+    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    say(f"Exported {run} to {out} ({size / 1e6:,.0f} MB). To predict offline, paste this, also in README.md there:\n")
+    say(lines)
+    return out
+
+
+def _needed(run: Run) -> list[Run]:
+    """`run`, then every run that its predictions come from, once each."""
+    run.require_weights()
+    below = (each for _, _, source in _sources(run) for each in _needed(source))
+    return list({each.path.resolve(): each for each in (run, *below)}.values())
+
+
+def _sources(run: Run) -> list[tuple[str, int, Run]]:
+    """Teachers, starting points and members with no weight play no part in predicting."""
+    if run.kind == "rescore":
+        return [("source", 0, run.source("source"))]
+    members = Combiner.load(run.path / FINAL).members if run.kind in ("blend", "stack") else []
+    return [("members", index, run.source("members", index)) for index in members]
+
+
+def _already_there(run: Run, out: Path, half: bool) -> bool:
+    if is_run(out) and (there := Run(out)).exported:
+        if (there.fingerprint, there.manifest["exported"]["half"]) == (run.fingerprint, half):
+            return True
+        raise UserError(
+            f"{out} holds another export. Nothing was changed. Choose another `out`, or delete that folder."
+        )
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} is not an empty folder. Nothing was changed. Choose another `out`.")
+    return False
+
+
+class _Bundle:
+    def __init__(self, folder: Path, runs: list[Run], half: bool) -> None:
+        self.half = half
+        places = [folder / "members" / f"{place}-{safe_name(run.path.name)}" for place, run in enumerate(runs[1:])]
+        self.folders = {run.path.resolve(): place for run, place in zip(runs, [folder, *places], strict=True)}
+        self.bases: dict[str, Path] = {}
+        self.libraries = {"torch", "transformers", "pandas 3", "pyarrow", "psutil", "threadpoolctl"}
+        self.options = ", join='second_table.csv'" if runs[0].data.join_on else ""
+
+    def add(self, run: Run) -> None:
+        folder = self.folders[run.path.resolve()]
+        folder.mkdir(parents=True, exist_ok=True)
+        exported: dict[str, Any] = {"fingerprint": run.fingerprint, "half": self.half}
+        config = run.config | {"data": run.config["data"] | dict.fromkeys(("train", "test", "join"))}
+        if run.kind != "rescore":
+            self._copy_models(run, folder)
+        if run.kind == "probe":
+            from finetune.predict.probe import save_base
+
+            save_base(run, folder, self.half)
+        if run.kind == "train":
+            if config["adapter"]["kind"] != "none":
+                exported["base"] = os.path.relpath(self._base(run, folder / "base"), folder)
+            if target := self._copy_code(config["pooling"]["_target_"], folder):
+                exported["code"], config["pooling"] = True, config["pooling"] | {"_target_": target}
+        sources = {
+            role: [each | {"path": None} for each in records] for role, records in run.manifest["sources"].items()
+        }
+        for role, index, source in _sources(run):
+            sources[role][index]["path"] = os.path.relpath(self.folders[source.path.resolve()], folder)
+        write_yaml(folder / "config.yaml", config)
+        write_json(folder / "metrics.json", run.metrics)
+        write_json(folder / "run.json", run.manifest | {"sources": sources, "exported": exported})
+
+    def _copy_models(self, run: Run, folder: Path) -> None:
+        for model in run.predicting_models:
+            with reading(run.path / model):
+                parts = [part for part in (run.path / model).iterdir() if part.name in _WEIGHTS]
+            (folder / model).mkdir()
+            for part in parts:
+                if part.name == "backbone" and self.half:
+                    from finetune.model.source import BackboneSource, save_copy
+
+                    save_copy(BackboneSource(part), folder / model / part.name, half=True)
+                elif part.is_dir():
+                    for file in (each for each in part.rglob("*") if each.is_file()):
+                        _copy(file, folder / file.relative_to(run.path))
+                else:
+                    _copy(part, folder / model / part.name)
+
+    def _base(self, run: Run, folder: Path) -> Path:
+        from finetune.predict.network import save_base
+
+        self.libraries |= {"peft", *(["bitsandbytes"] if run.config["adapter"]["kind"] == "qlora" else [])}
+        if (backbone := run.manifest["made_from"]["model.backbone"]) not in self.bases:
+            save_base(run, folder, self.half)
+            self.bases[backbone] = folder
+        return self.bases[backbone]
+
+    def _copy_code(self, target: str, folder: Path) -> str | None:
+        """Bring the file of a user's pooling class along, without running it. Returns its new `_target_`."""
+        if target.startswith("finetune.model."):
+            return None
+        if "trust_code" not in self.options:
+            self.options += ", trust_code=True"
+        module, _, name = target.rpartition(":" if ":" in target else ".")
+        file = Path(module).expanduser() if module.endswith(".py") else _module_file(module)
+        if file is None or not file.is_file():
+            raise UserError(f'The pooling class "{target}" is not found from here. Export from where it was trained.')
+        if not module.endswith(".py") and {"site-packages", "dist-packages"} & set(file.parts):
+            self.libraries.add(module.partition(".")[0])
+            return None
+        _copy(file, folder / "code" / file.name)
+        say(f"Copied the pooling code {file}. Files that it imports are not copied.")
+        return f"code/{file.name}:{name}"
+
+
+def _module_file(module: str) -> Path | None:
+    """Where `import module` would read, found without importing its packages."""
+    places, spec = [str(Path.cwd()), *sys.path], None
+    for part in module.split("."):
+        if (spec := PathFinder.find_spec(part, places)) is None:
+            return None
+        places = list(spec.submodule_search_locations or ())
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _copy(file: Path, to: Path) -> None:
+    to.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(file, to)

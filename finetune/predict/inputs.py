@@ -1,0 +1,47 @@
+"""Reading new rows for a run."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import pandas as pd
+
+from finetune.config.data import Data
+from finetune.data.header import MissingColumn
+from finetune.data.rows import stream_rows
+from finetune.errors import UserError
+from finetune.predict.dispatch import Predictor
+from finetune.runs.run import Run
+
+CHUNK_ROWS = 50_000
+"""Enough to repay loading each model again for every chunk."""
+
+
+def input_settings(run: Run, *, join: Any = None, encoding: str = "utf-8", columns: list[str] | None = None) -> Data:
+    """The run's columns, in a file that is described afresh: it need not be saved as the training file was."""
+    data = run.data
+    if join is not None and not data.join_on:
+        raise UserError(f"join does nothing, because {run} was made without a second table. Remove it.")
+    if join is None and not str(data.join).endswith(" in memory>"):
+        join = data.join
+    return replace(data, join=join, encoding=encoding, columns=columns)
+
+
+def read_input(
+    source: Any, data: Data, predictor: Predictor, *, id_required: bool = False
+) -> tuple[Data, Iterator[pd.DataFrame]]:
+    """Chunks of rows, and the settings that they were read with: rows that come without ids are numbered."""
+    chunks = stream_rows(
+        source, data, labels="none", extra=predictor.extra, numeric=predictor.numeric, chunk_rows=CHUNK_ROWS
+    )
+    try:
+        return data, chain([next(chunks)], chunks)
+    except MissingColumn as error:
+        if error.column == data.id and not id_required:
+            return read_input(source, replace(data, id=None), predictor)
+        if error.column != data.id and data.join_on and data.join is None:
+            raise UserError(
+                f'{error} If it is in a second table, keyed by "{data.join_on}", name that in join.'
+            ) from None
+        raise

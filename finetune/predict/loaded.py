@@ -1,0 +1,64 @@
+"""A run that keeps its models in memory between calls."""
+
+import os
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.train import Fast
+from finetune.errors import UserError
+from finetune.predict.dispatch import Predictor, predictor_for
+from finetune.predict.inputs import input_settings, read_input
+from finetune.predict.options import PredictOptions
+from finetune.runs.results import prediction_frame
+from finetune.runs.run import Run
+
+
+class LoadedRun(Run):
+    """Models are loaded by the first `predict`. With `resident=False`, they are loaded one at a time and not kept."""
+
+    def __init__(
+        self, path: "str | os.PathLike[str]", trust_code: bool = False, *, fast: Fast = "auto", resident: bool = True
+    ) -> None:
+        super().__init__(path)
+        self.options = PredictOptions(trust_code, fast, resident)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return predictor_for(self, self.options)
+
+    def predict(
+        self, source: Any, *, join: Any = None, encoding: str = "utf-8", columns: list[str] | None = None
+    ) -> pd.DataFrame:
+        """The id column and one column per target, for a DataFrame, a list of strings, a path or a data set.
+
+        A DataFrame's or a Series' index is kept, so the result can be assigned to it.
+        """
+        predictor = self._predictor
+        data = input_settings(self, join=join, encoding=encoding, columns=columns)
+        if isinstance(source, list | tuple | np.ndarray | pd.Series):
+            source, data = self._texts_as_table(source), replace(data, id=None)
+        elif isinstance(source, str) and not _may_be_a_table(source):
+            raise UserError(f'"{source[:80]}" is not a file. To score one text, put it in a list: predict([text]).')
+        data, chunks = read_input(source, data, predictor)
+        frames = [prediction_frame(rows, predictor.predict(rows), data) for rows in chunks]
+        result = frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+        if isinstance(source, pd.DataFrame):
+            result.index = source.index
+        return result
+
+    def _texts_as_table(self, texts: Any) -> pd.DataFrame:
+        data, predictor = self.data, self._predictor
+        needed = list(dict.fromkeys([*data.text_columns, *data.features, *predictor.numeric, *predictor.extra]))
+        if len(needed) > 1:
+            raise UserError(f"{self} reads several columns ({', '.join(needed)}). Pass a DataFrame that has them.")
+        return pd.DataFrame({needed[0]: texts}, copy=False)
+
+
+def _may_be_a_table(name: str) -> bool:
+    # Path.exists raises on a name as long as an essay.
+    return os.path.exists(name) or bool(re.search(r"^hf://|^~|\.[a-zA-Z]{2,7}(#.*)?$", name))  # noqa: PTH110
