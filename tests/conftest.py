@@ -17,6 +17,13 @@ def backbone(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def embedding_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FINETUNE_EMBEDDINGS", str(tmp_path_factory.mktemp("embeddings")))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch
@@ -34,7 +41,13 @@ def settings(backbone, tmp_path):
 
     def compose(*overrides, family="bert", **values):
         usual = {"train": tiny.table(), "id": "id", "text": "text", "targets": ["score", "size"], "out": next(outs)}
-        short = {"model.backbone": backbone(family), "cv.folds": 2, "train.epochs": 1, "train.lr": 1e-3}
+        short = {
+            "model.backbone": backbone(family),
+            "cv.folds": 2,
+            "train.epochs": 1,
+            "train.lr": 1e-3,
+            "train.head_lr": 1e-3,
+        }
         named = {each.partition("=")[0] for each in overrides}
         values = {
             key: value for key, value in (usual | short | values).items() if key not in named and value is not None
@@ -50,3 +63,20 @@ def trained(settings):
     from finetune.training.run import train
 
     return lambda *overrides, **values: train(settings(*overrides, **values))
+
+
+@pytest.fixture
+def engine(settings):
+    """Like `settings`, but returns an engine that is about to train on every row."""
+    from finetune.training.job import Job
+    from finetune.training.processes import Processes
+    from finetune.training.tables import Tables
+
+    def build(*overrides, **values):
+        job = Job(Tables(settings("cv.folds=0", *overrides, **values)))
+        (split,) = job.tables.splits
+        made = job.engine([split], Processes())
+        made.begin(job.labels(split, None), split.seed)
+        return made
+
+    return build

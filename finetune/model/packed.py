@@ -29,7 +29,8 @@ class Backbone(nn.Module):
 
     def level(self, name: str) -> int:
         """The lowest layer whose output a parameter of `model` outside the layer stack affects."""
-        return self.source.depth if name.startswith(("norm.", "final_norm.", "ln_f.", "pooler.")) else 0
+        above = name.startswith(("norm.", "final_norm.", "ln_f.", "pooler.")) if self.layers else "embed" not in name
+        return self.source.depth if above else 0
 
     def levels(self) -> dict[nn.Parameter, int]:
         """Each parameter's level: k for the k-th layer from 1, and 0 for the embeddings and what all layers read."""

@@ -1,40 +1,24 @@
 """Predicting with the fine-tuned models of a `train` or `rescore` run."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
+from torch import Tensor
 
 from finetune.config.parse import parse
 from finetune.config.train import TrainConfig
-from finetune.data.batch import Batcher
-from finetune.data.sharing import owners
+from finetune.data.batch import Batcher, PackedBatch
 from finetune.errors import UserError
-from finetune.model.device import Compute, default_device
 from finetune.model.fast import speed_up
-from finetune.model.inference import run_passes
 from finetune.model.inputs import make_batcher
 from finetune.model.regressor import Regressor, new_head, stored_source
 from finetune.model.source import BackboneSource, save_copy
+from finetune.predict.devices import computes_for, spread_passes
 from finetune.predict.options import PredictOptions
 from finetune.runs.files import backbone_fingerprint, reading
 from finetune.runs.run import Run
-
-# A further GPU repays loading a copy of the model when it gets this many tokens.
-_TOKENS_A_DEVICE = 500_000
-
-
-def devices() -> list[torch.device]:
-    """Every visible GPU, unless this is one of several processes that each have their own."""
-    if (device := default_device()).type == "cpu" or int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        return [device]
-    others = [index for index in range(torch.cuda.device_count()) if index != device.index]
-    return [device, *(torch.device("cuda", index) for index in others)]
 
 
 class Predictor:
@@ -53,7 +37,7 @@ class Predictor:
         self._base = _base_of(run, self._config)
         self._source = stored_source(run.path / self._names[0], self._base)
         self._unit = new_head(self._config, self._source, options.trust_code).unit
-        self._computes = [Compute(_precision(self._config, each), options.fast, each) for each in devices()]
+        self._computes = computes_for(self._config.train.precision, options.fast)
         self._loaded: dict[tuple[str, int], Regressor] = {}
 
     def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
@@ -70,52 +54,23 @@ class Predictor:
         return np.asarray(result)
 
     def _apply(self, name: str, batcher: Batcher, models: int) -> np.ndarray:
-        tokens, rows = int(batcher.costs.sum()), np.arange(len(batcher.costs))
-        count = max(1, min(len(self._computes), tokens // _TOKENS_A_DEVICE, len(rows)))
-        regressors = [self._regressor(name, index, tokens * models // count) for index in range(count)]
+        def load(index: int, tokens: int) -> Callable[[PackedBatch], Tensor]:
+            # One compilation serves all the models, so their tokens together may repay it.
+            return self._regressor(name, index, tokens * models).predict
 
-        def run(index: int, rows: np.ndarray) -> np.ndarray:
-            compute = self._computes[index]
-            with _current(compute.device):
-                return run_passes(
-                    regressors[index].predict, batcher, rows, compute, compute.inference_budget(self._source)
-                )
-
-        if count == 1:
-            return run(0, rows)
-        owner = owners(batcher.costs, count)
-        result = np.empty((len(rows), len(self._config.data.targets)))
-        with ThreadPoolExecutor(count) as threads:
-            for index, values in enumerate(threads.map(run, range(count), [rows[owner == k] for k in range(count)])):
-                result[owner == index] = values
-        return result
+        return spread_passes(load, batcher, self._computes, self._source)
 
     def _regressor(self, name: str, index: int, tokens: int) -> Regressor:
         compute, folder = self._computes[index], self._run.path / name
-        with _current(compute.device):
-            if (regressor := self._loaded.get((name, index))) is None:
-                source = stored_source(folder, self._base)
-                regressor = Regressor(
-                    self._config, source, compute, training=False, trust_code=self._options.trust_code
-                )
-                with reading(folder):
-                    regressor.load(folder)
-                if self._options.resident:
-                    self._loaded[name, index] = regressor
-            speed_up(regressor.backbone, compute, tokens)
+        if (regressor := self._loaded.get((name, index))) is None:
+            source = stored_source(folder, self._base)
+            regressor = Regressor(self._config, source, compute, training=False, trust_code=self._options.trust_code)
+            with reading(folder):
+                regressor.load(folder)
+            if self._options.resident:
+                self._loaded[name, index] = regressor
+        speed_up(regressor.backbone, compute, tokens)
         return regressor
-
-
-def _current(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
-def _precision(config: TrainConfig, device: torch.device) -> str:
-    """The run's own, so that its predictions repeat, unless this device would be slow in it or lacks it."""
-    precision = config.train.precision
-    if device.type == "cpu":
-        return "auto" if precision == "fp16" else precision
-    return "auto" if precision == "bf16" else precision
 
 
 def _base_of(run: Run, config: TrainConfig) -> str:

@@ -21,11 +21,10 @@ def check_model(config: TrainConfig, source: BackboneSource, head: Head, compute
         )
     if model.reinit_layers and max(head.layers) <= depth - model.reinit_layers:
         raise UserError("model.reinit_layers does nothing: pooling.layers reads only layers below those. Remove it.")
-    by_layer = model.reinit_layers or model.freeze_layers or config.train.layer_decay < 1
-    if by_layer and not Backbone(source.skeleton, source).layers:
+    if (model.reinit_layers or model.freeze_layers) and not Backbone(source.skeleton, source).layers:
         raise UserError(
-            f"The layers of {source.name} are not separate, so model.reinit_layers, model.freeze_layers and "
-            "train.layer_decay cannot act. Remove them."
+            f"The layers of {source.name} are not separate, so model.reinit_layers and model.freeze_layers cannot "
+            "act. Remove them."
         )
     if config.adapter.kind != "none":
         if model.freeze_layers == depth:

@@ -31,9 +31,8 @@ def dry_run(job: Job, processes: Processes) -> None:
 def _report_rows(tables: Tables) -> None:
     data, keys = tables.config.data, pd.Series(tables.keys)
     conflicts = (pd.DataFrame(tables.labels).groupby(keys).nunique() > 1).any(axis=1).sum()
-    say(
-        f"Duplicates: {keys.duplicated().sum():,} rows repeat an earlier text; {conflicts:,} texts have labels that differ."
-    )
+    repeats = keys.duplicated().sum()
+    say(f"Duplicates: {repeats:,} rows repeat an earlier text; {conflicts:,} texts have labels that differ.")
     if tables.test is not None:
         say(f"Test texts that are also training texts: {np.isin(text_keys(tables.test, data), keys).sum():,}.")
     missing = zip(data.targets, np.isnan(tables.labels).sum(0), strict=True)
@@ -47,9 +46,8 @@ def _report_cuts(job: Job) -> None:
     encoded = job.training.encoded
     for part, lost in zip(encoded.parts, encoded.lost[: len(job.tables.rows)].T, strict=True):
         if lost.any():
-            say(
-                f'Truncation cuts "{part}" in {(lost > 0).mean():.1%} of rows, by a median of {np.median(lost[lost > 0]):,.0f} tokens.'
-            )
+            share, median = (lost > 0).mean(), np.median(lost[lost > 0])
+            say(f'Truncation cuts "{part}" in {share:.1%} of rows, by a median of {median:,.0f} tokens.')
     if encoded.cut.any():
         say(f"A cut input ends: ...{encoded.decode(int(encoded.cut.argmax()), job.source.tokenizer)[-160:]}")
 
@@ -87,9 +85,7 @@ def _report_costs(job: Job, processes: Processes) -> None:
     free = shutil.disk_usage(next(each for each in (out, *out.parents) if each.exists())).free
     say(f"Time: about {timedelta(seconds=round(seconds))} for {len(splits)} models, at {training_speed:,.0f} tokens/s.")
     say(f"Memory: about {memory / 1e9:,.1f} GB on the {'GPU' if job.compute.on_gpu else 'CPU'}.")
-    say(
-        f"Disk: {models / 1e9:,.2f} GB, and up to {checkpoints / 1e9:,.2f} GB of checkpoints; {free / 1e9:,.0f} GB is free."
-    )
+    say(f"Disk: {models / 1e9:,.2f} GB, plus {checkpoints / 1e9:,.2f} GB of checkpoints; {free / 1e9:,.0f} GB is free.")
     say("This was a dry run: nothing was written.")
 
 

@@ -1,6 +1,7 @@
 """One model, from its first step or its checkpoint to its folder in the run."""
 
 import math
+import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -117,6 +118,7 @@ def _how(engine: Engine) -> dict[str, Any]:
     return {
         "precision": compute.precision,
         "processes": engine.processes.count,
+        "rank": int(os.environ.get("RANK", "0")),
         "token_budget": engine.gradients.budget,
         "fast_paths": engine.fast_paths,
         **({"peak_memory": torch.cuda.max_memory_allocated(compute.device)} if compute.on_gpu else {}),

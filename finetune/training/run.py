@@ -119,9 +119,10 @@ def _train_in_turn(
         )
     engine = None
     for index, split in enumerate(splits):
-        if engine is None or job.tables.start:
+        if engine and job.tables.start:
             engine = None
             _free_memory()
+        if engine is None:
             engine = job.engine(splits[index:], processes)
             paths = f" Fast paths: {', '.join(engine.fast_paths)}." if engine.fast_paths else ""
             say(f"Token budget: {engine.gradients.budget:,}.{paths}")

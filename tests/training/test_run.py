@@ -33,7 +33,7 @@ def test_one_path_at_any_token_budget(trained, family):
 
 def test_it_learns_and_shuffled_labels_show_no_skill(trained):
     rows = tiny.table(240)
-    options = {"targets": ["score"], "train.epochs": 6, "train.lr": 3e-3}
+    options = {"targets": ["score"], "train.epochs": 8, "train.lr": 3e-3, "train.layer_decay": 1}
     real = trained(train=rows, **options).metrics
     assert real["cv"] < 0.6 * real["baseline"]
     # Each text twice: a model that met a text's twin in training would remember its label.
@@ -141,7 +141,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(settings):
         (["model.freeze_layers=2", "model.reinit_layers=2"], "bert", "frozen layers"),
         (["model.reinit_layers=1", "pooling.layers=[1]"], "bert", "does nothing"),
         (["model.freeze_layers=1"], "albert", "not separate"),
-        (["train.layer_decay=0.5"], "albert", "not separate"),
         (["adapter=lora", "adapter.modules=[query,valeu]"], "bert", 'Did you mean "value"'),
         (["pooling=cls"], "llama", "pooling=last"),
         (["loss.weights=[1,2,3]"], "bert", "3 values for 2 targets"),

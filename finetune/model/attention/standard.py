@@ -37,6 +37,7 @@ def packed_attention(
         key, value = key.repeat_interleave(shared, 1), value.repeat_interleave(shared, 1)
 
     if sequences.fused:
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         reach = sliding_window - 1 if sliding_window else -1
         bounds, longest, window = sequences.bounds, sequences.longest.shape[0], (reach, 0 if causal else reach)
         output: Any = varlen_attn(
