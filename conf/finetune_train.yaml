@@ -6,5 +6,5 @@ defaults:
   - loss: null
   - adapter: null
   - tracking: null
-  - model: null
+  - model: deberta-v3-base
   - recipe: null

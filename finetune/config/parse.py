@@ -143,13 +143,15 @@ def _convert(value: Any, kind: Any, key: str, root: type) -> Any:
             return [_convert(value, arguments[0], key, root)]
         elif is_section(each) and isinstance(value, Mapping):
             return _section(each, value, f"{key}.", root)
-        elif _fits(value, each):
+        elif origin is None and _fits(value, each):
             return None if value is None else each(value)
     shown = "null" if value is None else "empty" if isinstance(value, str) and not value else repr(value)[:80]
     raise UserError(f"{key} is {shown}, but it must be {describe(kind)}.")
 
 
 def _fits(value: Any, kind: Any) -> bool:
+    if get_origin(kind) is Literal:  # A wrong choice is reported by the item's own conversion.
+        return isinstance(value, str)
     if isinstance(value, bool) or value is None:
         return kind is type(value)
     if kind is str:  # YAML reads a column named 2024 as a number.

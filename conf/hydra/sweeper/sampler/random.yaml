@@ -1,0 +1,2 @@
+kind: random
+seed: 0

@@ -1,0 +1,4 @@
+kind: tpe
+seed: 0
+n_startup_trials: 5
+multivariate: false

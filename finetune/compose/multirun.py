@@ -1,0 +1,165 @@
+"""`-m`: a sweep, through Hydra's launchers and our Optuna sweeper."""
+
+import copy
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobStatus, setup_globals
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from finetune.commands import Command
+from finetune.compose.groups import hydra_errors, primary_config, search_path
+from finetune.compose.ranges import split_swept
+from finetune.compose.settings import compose, is_group
+from finetune.compose.values import split_argument, split_items
+from finetune.config.parse import to_dict
+from finetune.console import say
+from finetune.errors import UserError, suggest
+from finetune.sweep.plan import Trial, check_points, state_disk_space
+from finetune.sweep.space import Point, Space, corners, grid
+
+_PLUGINS = {"joblib": "hydra-joblib-launcher", "submitit": "hydra-submitit-launcher"}
+
+
+class _Loader(ConfigLoaderImpl):
+    """Hands each job its point as it is. Hydra would parse the values again, by rules that mangle paths."""
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        config = copy.deepcopy(master_config)
+        with open_dict(config):
+            config.point = json.dumps(sweep_overrides).encode()  # OmegaConf reads `${` in a string, not in bytes.
+        return config
+
+
+@dataclass
+class Task:
+    """What a launcher calls for each job, in this process or in another."""
+
+    sweep: Any
+    trials: list[Trial]
+
+    def __call__(self, config: DictConfig) -> Any:
+        return self.sweep.run(dict(argument.split("=", 1) for argument in json.loads(config.point)))
+
+
+def launch(launcher: Launcher, points: Sequence[Point], first: int = 0) -> list[Any]:
+    """The record of each point's trial."""
+    try:
+        jobs = launcher.launch([[f"{key}={value}" for key, value in point.items()] for point in points], first)
+    except Exception as error:
+        # A trial's own error is in its record. This is a job that was killed, or that never started.
+        raise UserError(f"The launcher lost a job. The same command carries on. The launcher said: {error}") from error
+    for job in jobs:
+        if job.status != JobStatus.COMPLETED:
+            raise job._return_value  # The public property would print the overrides first.
+    return [job.return_value for job in jobs]
+
+
+def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[str]) -> None:
+    config_dirs = [str(Path(folder).absolute()) for folder in config_dirs]
+    for_hydra = [each for each in arguments if each.lstrip("+~").startswith(("hydra.", "hydra/"))]
+    arguments = [each for each in arguments if each not in for_hydra]
+    composer = partial(compose, command, config_dirs=config_dirs, sweeping=True)
+    loader = _Loader(search_path(config_dirs))
+    hydra = _hydra_config(loader, command, for_hydra, arguments, config_dirs)
+    stated = OmegaConf.to_container(hydra.hydra.sweeper).get("params") or {}  # type: ignore[union-attr]
+    arguments = [*(f"{key}={values}" for key, values in stated.items()), *arguments]
+    fixed, space = split_swept(command, arguments, config_dirs)
+    searching = hydra.hydra.runtime.choices["hydra/sweeper"] == "optuna"
+    trials = check_points(composer, fixed, corners(space) if searching else grid(space))
+
+    # Everything above is quick, so that a mistyped setting is reported at once.
+    from finetune.runs.files import digest
+    from finetune.runs.run import is_run, shown
+    from finetune.sweep.summary import summarise
+    from finetune.sweep.trials import Sweep, on_main
+
+    first = next(trial.config for trial in trials if trial.config is not None)
+    key = digest([command.name, searching, sorted(each for each in arguments if not each.startswith("out="))])[:8]
+    folder = Path(first.out or f"runs/sweep-{key}").absolute()
+    if is_run(folder) or folder.is_file():
+        raise UserError(f"Under -m, `out` is the trials' parent folder, and {shown(folder)} is taken. Choose another.")
+    words = ["finetune", command.name, *(word for each in config_dirs for word in ("--config-dir", shown(Path(each))))]
+    subject = on_main(lambda: _subject(first, space))
+    sweep = Sweep(words, command.function, composer, fixed, space, folder, "search" if searching else key, subject)
+    # Launchers keep their logs here. Hydra cannot hold a path with `${` in it.
+    hydra.hydra.sweep.dir = next(str(each) for each in (folder, *folder.parents) if "${" not in str(each))
+    count = hydra.hydra.sweeper.n_trials if searching else len(trials)
+    context = HydraContext(config_loader=loader, callbacks=Callbacks(hydra))
+    plugin: dict[str, Any] = {"hydra_context": context, "task_function": Task(sweep, trials), "config": hydra}
+    with hydra_errors():
+        runner: Any = (
+            Plugins.instance().instantiate_sweeper if searching else Plugins.instance().instantiate_launcher
+        )(**plugin)
+    say(f"{count} trials, in {shown(folder)}.")
+    on_main(lambda: state_disk_space(trials, count, folder))
+    context.callbacks.on_multirun_start(config=hydra, config_name=primary_config(command))
+    if searching:
+        records = runner.sweep(arguments)
+    else:
+        points = on_main(lambda: [trial.point for trial in trials])  # shuffle() gives each process its own order.
+        size = hydra.hydra.sweeper.max_batch_size or count
+        records = [
+            each for start in range(0, count, size) for each in launch(runner, points[start : start + size], start)
+        ]
+    context.callbacks.on_multirun_end(config=hydra, config_name=primary_config(command))
+    on_main(lambda: summarise(sweep, records))
+
+
+def _hydra_config(
+    loader: _Loader, command: Command, for_hydra: Sequence[str], arguments: Sequence[str], config_dirs: Sequence[str]
+) -> DictConfig:
+    """Hydra's own settings, from the command line and from the recipe."""
+    groups = []
+    for key, raw in map(split_argument, [*arguments, *for_hydra]):
+        if key.startswith("hydra.sweep."):
+            raise UserError(f"{key} does nothing: `out` is the trials' parent folder. Set that.")
+        if raw and is_group(command, key, config_dirs) and len(split_items(raw)) == 1:
+            folder = command.groups.get(key, key)
+            if raw in (options := loader.get_group_options(folder)):
+                groups += (
+                    [] if key.startswith("hydra/") else [f"{'' if key in command.groups else '+'}{folder}='{raw}'"]
+                )
+            elif key.startswith("hydra/"):
+                package = _PLUGINS.get(raw.partition("_")[0])
+                hint = f"Install it with: pip install {package}" if package else suggest(raw, options)
+                raise UserError(f"There is no {key}={raw}. {hint}")
+    setup_globals()
+    with hydra_errors():
+        config = loader.load_configuration(primary_config(command), [*groups, *for_hydra], RunMode.RUN)
+    choices = config.hydra.runtime.choices
+    if choices["hydra/sweeper"] not in ("basic", "optuna"):
+        raise UserError(f"hydra/sweeper={choices['hydra/sweeper']} is not supported. Use basic or optuna.")
+    if choices["hydra/launcher"] != "basic" and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError(
+            f"hydra/launcher={choices['hydra/launcher']} starts its own processes. Run it without accelerate."
+        )
+    config.hydra.mode = RunMode.MULTIRUN
+    return OmegaConf.masked_copy(config, "hydra")
+
+
+def _subject(config: Any, space: Space) -> dict[str, Any]:
+    """Reading the table here also reports a fault in it once, and not in every trial."""
+    from finetune.runs.folder import describe, flatten
+    from finetune.runs.prepare import prepare_rows
+    from finetune.runs.run import Run
+
+    if not hasattr(config, "data"):
+        source = Run(config.run)
+        facts = flatten(to_dict(config, identity_only=True)) | {"metric": source.metric, "run": source.fingerprint}
+    elif any(key.startswith(("data.", "cv.")) for key in space):
+        facts = flatten(to_dict(config, identity_only=True))
+    else:
+        facts = describe(config, *prepare_rows(config.data, config.cv))
+    backbone = {"model.backbone": config.model.backbone} if hasattr(config, "model") else {}
+    return json.loads(json.dumps(facts | backbone | {key: repr(values) for key, values in space.items()}))

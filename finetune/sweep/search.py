@@ -1,0 +1,181 @@
+"""A search with Optuna. The study is one SQLite file in the sweep's folder, and only the first process opens it."""
+
+import statistics
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+from urllib.parse import quote
+
+import optuna
+from optuna.trial import TrialState
+
+from finetune.config.fields import limits
+from finetune.config.parse import parse
+from finetune.config.train import TrainConfig
+from finetune.console import say
+from finetune.errors import UserError
+from finetune.metrics import higher_is_better
+from finetune.runs.files import digest, writing
+from finetune.runs.run import lock, shown
+from finetune.sweep.plan import Trial
+from finetune.sweep.records import Record
+from finetune.sweep.space import Choices, Point
+from finetune.sweep.study_report import report_study
+from finetune.sweep.trials import Launch, Sweep, on_main
+
+# So many failures in a row point at the machine, and must not use up the remaining trials.
+FAILURES_IN_A_ROW = 5
+
+
+@dataclass
+class Sampler:
+    kind: Literal["tpe", "cmaes", "random"] = "tpe"
+    seed: int = field(default=0, metadata=limits(0))
+    # Trials that are drawn at random before the sampler's model takes over.
+    n_startup_trials: int = field(default=5, metadata=limits(0))
+    multivariate: bool = False
+
+
+@dataclass
+class Search:
+    sampler: Sampler = field(default_factory=Sampler)
+    n_trials: int = field(default=20, metadata=limits(1))
+    # Trials that are handed to the launcher at once.
+    n_jobs: int = field(default=1, metadata=limits(1))
+    prune: bool = True
+
+
+def search(settings: Search, sweep: Sweep, launch: Launch) -> list[Record]:
+    """Run trials until the study has `n_trials` that ended, starting with any that were interrupted."""
+    with ExitStack() as held:
+        opened: list[_Study] = []
+        on_main(lambda: opened.append(_Study(settings, sweep, held)))
+        failures: list[Record] = []
+        while batch := on_main(lambda: opened[0].ask()):
+            results = launch(list(batch.values()))
+            on_main(lambda: opened[0].tell(list(batch), results))  # noqa: B023 (called at once)
+            failures = [*failures, *results] if all(each.status == "failed" for each in results) else []
+            if len(failures) >= FAILURES_IN_A_ROW:
+                raise UserError(
+                    f"{len(failures)} trials in a row failed, so the search has stopped. The same command carries "
+                    f"on. The last one said: {failures[-1].error}"
+                )
+        return on_main(lambda: opened[0].finish())
+
+
+def read_search(given: Any, sweep: Sweep, trials: Sequence[Trial]) -> Search:
+    """The sweeper's own settings, checked against the space. `trials` are its corners."""
+    try:
+        settings = parse(Search, given)
+    except UserError as error:
+        raise UserError(f"In hydra.sweeper: {error}") from None
+    if not sweep.space:
+        raise UserError("There is nothing to search. Give a range, such as 'train.lr=tag(log,interval(1e-5,1e-4))'.")
+    configs = [trial.config for trial in trials if trial.config is not None]
+    if len({getattr(config, "metric", None) for config in configs}) > 1:
+        raise UserError("A search follows one metric. Give `metric` one value.")
+    if any(hasattr(config, "cv") and config.cv.folds == 0 for config in configs):
+        raise UserError("A search follows the CV score, and cv.folds=0 gives none. Use folds.")
+    if settings.sampler.kind == "cmaes" and all(isinstance(each, Choices) for each in sweep.space.values()):
+        raise UserError("CMA-ES samples numbers only. Give an interval() or a range(), or use the tpe sampler.")
+    # Trials with other folds are not comparable fold by fold.
+    same_folds = not any(key.startswith("cv.") for key in sweep.space)
+    sweep.prune = settings.prune and isinstance(configs[0], TrainConfig) and same_folds
+    return settings
+
+
+class _Study:
+    def __init__(self, settings: Search, sweep: Sweep, held: ExitStack) -> None:
+        self.settings, self.sweep = settings, sweep
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        path = sweep.folder / "study.db"
+        with writing(path):
+            sweep.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(lock(sweep.folder, "search", wait=False))
+        except UserError:
+            raise UserError(
+                f"Another search is running in {shown(sweep.folder)}. Wait, or choose another `out`."
+            ) from None
+        self.storage = optuna.storages.RDBStorage(f"sqlite:///{quote(str(path))}")
+        held.callback(self.storage.engine.dispose)
+        direction = "maximize" if higher_is_better(sweep.subject["metric"]) else "minimize"
+        self.study = optuna.create_study(
+            storage=self.storage, study_name="finetune", direction=direction, load_if_exists=True
+        )
+        self._refuse_another_subject()
+
+    def _refuse_another_subject(self) -> None:
+        """Scores from other data or other fixed settings would mislead the sampler."""
+        now = self.sweep.subject
+        before = self.study.user_attrs.get("subject", now)
+        if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+            lines = "".join(f"  {key}: {before.get(key)} there, {now.get(key)} now\n" for key in changed)
+            raise UserError(
+                f"{shown(self.sweep.folder)} holds another search:\n{lines}Nothing was changed. Choose another `out`."
+            )
+        self.study.set_user_attr("subject", now)
+
+    def ask(self) -> dict[int, Point]:
+        """The next trials, by number."""
+        trials = self.study.get_trials(deepcopy=False)
+        numbers = [each.number for each in trials if each.state == TrialState.RUNNING][: self.settings.n_jobs]
+        batch = {number: self._suggest(number) for number in numbers}
+        for _ in range(min(self.settings.n_jobs - len(batch), self.settings.n_trials - len(trials))):
+            number = self.study.ask().number
+            batch[number] = self._suggest(number)
+        if batch:
+            say(f"\nSearch: trial {', '.join(str(number + 1) for number in batch)} of {self.settings.n_trials}.")
+        return batch
+
+    def _trial(self, number: int) -> optuna.Trial:
+        study_id = self.storage.get_study_id_from_name(self.study.study_name)
+        return optuna.Trial(self.study, self.storage.get_trial_id_from_study_id_trial_number(study_id, number))
+
+    def _suggest(self, number: int) -> Point:
+        """A trial that already has values, because it was interrupted, gets the same ones again."""
+        self.study.sampler = _sampler(self.settings.sampler, number)
+        trial = self._trial(number)
+        point = {}
+        for key, each in self.sweep.space.items():
+            if isinstance(each, Choices):
+                point[key] = trial.suggest_categorical(key, each.values)
+            elif each.whole:
+                bounds = int(each.low), int(each.high)
+                point[key] = each.typed(trial.suggest_int(key, *bounds, step=int(each.step or 1), log=each.log))
+            else:
+                point[key] = each.typed(trial.suggest_float(key, each.low, each.high, step=each.step, log=each.log))
+        return point
+
+    def tell(self, numbers: Sequence[int], results: Sequence[Record]) -> None:
+        for number, record in zip(numbers, results, strict=True):
+            trial = self._trial(number)
+            trial.set_user_attr("record", asdict(record))
+            scores = [score for score in record.folds if score is not None]
+            if record.ranked:
+                self.study.tell(trial, record.score)
+            elif record.status == "pruned" and scores:
+                if not self.study.trials[number].intermediate_values:
+                    trial.report(statistics.fmean(scores), len(scores))
+                self.study.tell(trial, state=TrialState.PRUNED)
+            else:
+                self.study.tell(trial, state=TrialState.FAIL)
+
+    def finish(self) -> list[Record]:
+        records = [Record(**each.user_attrs["record"]) for each in self.study.trials if each.state.is_finished()]
+        report_study(self.study, records, self.sweep.folder)
+        return records
+
+
+def _sampler(settings: Sampler, number: int) -> optuna.samplers.BaseSampler:
+    """Seeded by the trial, so that a resumed search goes on as it would have, not from its first points."""
+    seed = int(digest([settings.seed, number]), 16) % 2**32
+    startup: dict[str, Any] = {"seed": seed, "n_startup_trials": settings.n_startup_trials}
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        if settings.kind == "tpe":
+            return optuna.samplers.TPESampler(multivariate=settings.multivariate, **startup)
+        if settings.kind == "cmaes":
+            return optuna.samplers.CmaEsSampler(consider_pruned_trials=True, warn_independent_sampling=False, **startup)
+    return optuna.samplers.RandomSampler(seed)
