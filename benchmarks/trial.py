@@ -1,0 +1,66 @@
+"""One contender on one case, inside a worker."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks import ours
+from benchmarks.case import Case, Result
+from benchmarks.contenders import Contender
+from benchmarks.flops import forward_flops
+from benchmarks.profiling import profile
+from benchmarks.stopwatch import Stopwatch, peak_memory, release_memory
+from benchmarks.workload import Workload
+from finetune.console import say
+
+
+def time_contender(contender: Contender, case: Case, floor: float, profiled: bool) -> Result:
+    """It stops after one repeat if that is slower than `floor` tokens a second."""
+    say(f"--- {contender.name}: {case.job} {case.title}")
+    work, stopwatch = Workload(case), Stopwatch(case.repeats, floor)
+    release_memory()
+    try:
+        return _run(contender, work, stopwatch, profiled)
+    except torch.OutOfMemoryError:
+        return Result(memory=peak_memory()[0], out_of_memory=True, note="out of memory")
+
+
+def rehearse(contender: Contender, case: Case) -> None:
+    """Run only the warm-up, so that the compilers' caches are full when this contender's turn comes."""
+    say(f"--- rehearsing {contender.name}: {case.job} {case.title}")
+    _run(contender, Workload(case), Stopwatch(repeats=0), profiled=False)
+
+
+def _run(contender: Contender, work: Workload, stopwatch: Stopwatch, profiled: bool) -> Result:
+    training, rehearsing = work.case.job == "train", not stopwatch.repeats
+    batches = work.sample.grouped if contender.grouped and training else work.sample.shuffled
+    kernels = work.compute.on_gpu and contender.process != "trainer"
+    warm_up = work.warm_up(batches, kernels or contender.compiled or rehearsing)
+    result = Result(tokens=work.tokens(batches), flops=_flops(work, batches))
+    if contender.family == "ours":
+        run, paths = ours.training(work) if training else ours.prediction(work)
+        run(warm_up)
+        stopwatch.time(partial(run, batches), result.tokens)
+        result.note = ", ".join(paths)
+    else:
+        from benchmarks.trainer import Peer
+
+        peer = Peer(contender, work, shallow=rehearsing)
+        (peer.train if training else peer.predict)(warm_up, batches, stopwatch)
+        result.note = peer.note
+    result.seconds = stopwatch.seconds
+    result.memory, result.reserved = peak_memory()
+    if profiled and contender.family == "ours":
+        result.profile = profile(partial(run, batches), len(batches), result.tokens / result.speed)
+    return result
+
+
+def _flops(work: Workload, batches: np.ndarray) -> float | None:
+    """A backward pass counts as two forward ones, which holds when all weights train and no text needs windows."""
+    config, forward = work.config, forward_flops(work.source.config, work.lengths[batches].ravel())
+    if forward is None or work.batcher.costs[batches].sum() > work.tokens(batches):
+        return None
+    if work.case.job == "predict":
+        return forward
+    return 3 * forward if config.adapter.kind == "none" and not config.model.freeze_layers else None

@@ -1,0 +1,62 @@
+"""A case's backbone, tokens and batches, which come out the same in every worker."""
+
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from benchmarks.case import Case
+from benchmarks.essays import essays
+from benchmarks.sampling import sample
+from benchmarks.shapes import save_shape
+from finetune.data.rows import load_rows
+from finetune.model.device import Compute
+from finetune.model.inputs import make_batcher
+from finetune.model.regressor import new_head
+from finetune.model.source import BackboneSource
+from finetune.runs.files import atomic_file
+
+
+def prepare(case: Case) -> BackboneSource:
+    """Write the case's shape and essays, unless another worker has."""
+    backbone = case.config.model.backbone
+    with FileLock(case.scratch / f"{case.shape}.lock"):
+        if case.shape and not Path(backbone).exists():
+            # Not `atomic_folder`, which would wait for gigabytes of scratch to reach the disk.
+            unfinished = case.scratch / f"{case.shape}.unfinished"
+            save_shape(unfinished, case.shape, case.tokenizer)
+            unfinished.rename(backbone)
+    source = BackboneSource(backbone)
+    if case.generated:
+        table = Path(case.config.data.train)
+        with FileLock(table.with_suffix(".lock")):
+            if not table.exists():
+                length = case.max_length if case.full_length else None
+                with atomic_file(table) as file:
+                    essays(source.tokenizer, case.generated, length).to_parquet(file)
+    return source
+
+
+class Workload:
+    def __init__(self, case: Case) -> None:
+        self.case, self.config = case, case.config
+        config = case.config
+        self.source = prepare(case)
+        self.compute = Compute(config.train.precision, config.fast)
+        self.rows = load_rows(config.data.train, config.data, labels="required")
+        self.labels = self.rows[config.data.targets].to_numpy(float)
+        unit = new_head(config, self.source).unit
+        self.batcher = make_batcher(self.rows, config, self.source, unit, case.max_length)
+        self.lengths = self.batcher.encoded.lengths
+        self.sample = sample(self.lengths, config.train.batch_size, case.steps)
+
+    def tokens(self, rows: np.ndarray) -> int:
+        return int(self.lengths[rows].sum())
+
+    def warm_up(self, batches: np.ndarray, compiles: bool) -> np.ndarray:
+        """Every timed batch for a contender that compiles by shape; otherwise one, to make the optimizer's state."""
+        if compiles:
+            return batches
+        # On a GPU the largest also fills the allocator's cache. A CPU has no such cache, and each step is slow.
+        longest = self.lengths[batches].max(axis=1)
+        return batches[[longest.argmax() if self.compute.on_gpu else longest.argmin()]]
