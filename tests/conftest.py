@@ -68,8 +68,8 @@ def trained(settings):
 @pytest.fixture
 def engine(settings):
     """Like `settings`, but returns an engine that is about to train on every row."""
+    from finetune.model.processes import Processes
     from finetune.training.job import Job
-    from finetune.training.processes import Processes
     from finetune.training.tables import Tables
 
     def build(*overrides, **values):

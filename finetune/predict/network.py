@@ -75,8 +75,8 @@ class Predictor:
 
 def _base_of(run: Run, config: TrainConfig) -> str:
     """Where an adapter's base weights are."""
-    if (run.path / "base").is_dir():
-        return str(run.path / "base")
+    if run.bundled_base:
+        return str(run.bundled_base)
     name = config.model.backbone
     if config.adapter.kind != "none" and backbone_fingerprint(name) != run.manifest["made_from"]["model.backbone"]:
         raise UserError(f"{run} holds adapters for the backbone {name}, which has moved or changed. Restore it.")

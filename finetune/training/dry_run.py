@@ -12,10 +12,10 @@ import torch
 
 from finetune.console import say, show_table
 from finetune.data.rows import text_keys
+from finetune.model.processes import Processes
 from finetune.runs.results import peak_memory
 from finetune.training.engine import Engine
 from finetune.training.job import Job
-from finetune.training.processes import Processes
 from finetune.training.sizes import model_bytes
 from finetune.training.tables import Tables
 

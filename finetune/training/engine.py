@@ -16,12 +16,12 @@ from finetune.model.fast import capture_graphs, speed_up
 from finetune.model.inference import run_passes
 from finetune.model.objective import Objective
 from finetune.model.packed import PackedBackbone
+from finetune.model.processes import Processes
 from finetune.model.regressor import Regressor, new_head
 from finetune.model.source import BackboneSource
 from finetune.training import stored_states
 from finetune.training.budget import cpu_budget, gpu_budget
 from finetune.training.optimizer import Optimizer
-from finetune.training.processes import Processes
 from finetune.training.step import Gradients
 from finetune.training.stored_states import StoredStates
 from finetune.training.trainable import choose_trainable, frozen_depth, parameter_groups, reinitialise

@@ -8,12 +8,12 @@ from finetune.data.folds import parted_duplicates
 from finetune.model.device import Compute
 from finetune.model.inputs import make_batcher
 from finetune.model.objective import Objective
+from finetune.model.processes import Processes
 from finetune.model.regressor import new_head, stored_source
 from finetune.model.source import BackboneSource
 from finetune.training.checks import check_model
 from finetune.training.engine import Engine, Labels, Start
 from finetune.training.plan import Plan
-from finetune.training.processes import Processes
 from finetune.training.tables import Split, Tables
 
 

@@ -8,11 +8,11 @@ import pandas as pd
 from finetune.config.train import RescoreConfig
 from finetune.console import say
 from finetune.errors import UserError
+from finetune.model.processes import Processes
 from finetune.predict.options import PredictOptions
 from finetune.runs.folder import start_run
 from finetune.runs.results import show_results, write_results
 from finetune.runs.run import Run
-from finetune.training.processes import Processes
 
 
 def rescore(config: RescoreConfig) -> Run:

@@ -6,19 +6,18 @@ import os
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.config.train import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
+from finetune.model.processes import Processes
 from finetune.runs.files import read_json, remove_leftovers, write_text
 from finetune.runs.results import show_results
 from finetune.runs.run import Run
 from finetune.training import pseudo
 from finetune.training.outputs import SUMMARY, collect
-from finetune.training.processes import Processes
 from finetune.training.stopping import Stopped
 from finetune.training.tables import Split, Tables
 from finetune.training.tracking import check_available
@@ -37,9 +36,6 @@ def train(config: TrainConfig, on_fold: OnFold | None = None) -> Run | None:
     processes = Processes()
     with processes.together():
         check_available(config.tracking)
-        if Path(config.model.backbone).expanduser().is_dir():
-            folder = str(Path(config.model.backbone).expanduser().absolute())
-            config = replace(config, model=replace(config.model, backbone=folder))
         tables = Tables(config)
         from finetune.training.job import Job  # torch loads only now, once the tables are known to be sound.
 

@@ -14,9 +14,9 @@ from finetune.errors import UserError
 from finetune.model.device import Compute
 from finetune.model.objective import Objective
 from finetune.model.packed import PackedBackbone
+from finetune.model.processes import Processes
 from finetune.model.regressor import Regressor
 from finetune.training.optimizer import Optimizer
-from finetune.training.processes import Processes
 from finetune.training.stored_states import StoredStates
 
 T = TypeVar("T")

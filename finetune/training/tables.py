@@ -1,6 +1,7 @@
 """The rows and other runs that a training job reads. This needs no torch, so mistakes in them are found at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from finetune import metrics
 from finetune.config.train import TrainConfig
 from finetune.data.rows import fingerprint, text_keys
 from finetune.errors import UserError
+from finetune.model.own_file import own_file
 from finetune.runs.files import backbone_fingerprint
 from finetune.runs.folder import model_names, start_run
 from finetune.runs.prepare import prepare_rows
@@ -29,8 +31,22 @@ class Split:
     fitted: np.ndarray  # Text keys of every row that shaped this model or its ancestors.
 
 
+def _pin_files(config: TrainConfig) -> tuple[TrainConfig, dict[str, str]]:
+    """The settings with absolute paths to their files, and the fingerprints that stand for those in the identity."""
+    if (folder := Path(config.model.backbone).expanduser()).is_dir():
+        config = replace(config, model=replace(config.model, backbone=str(folder.absolute())))
+    inputs = {"model.backbone": backbone_fingerprint(config.model.backbone)}
+    for name in ("pooling", "loss"):
+        section, key = getattr(config, name), f"{name}._target_"
+        if file := own_file(key, section._target_):
+            config = replace(config, **{name: replace(section, _target_=file.target)})
+            inputs[key] = file.fingerprint
+    return config, inputs
+
+
 class Tables:
     def __init__(self, config: TrainConfig) -> None:
+        config, self._inputs = _pin_files(config)
         self.config, data = config, config.data
         classes = config.loss.arcface.column
         self.rows, self.test = prepare_rows(data, config.cv, extra=[classes] if classes else [])
@@ -85,9 +101,7 @@ class Tables:
         return pd.concat([each[columns] for each in (self.rows, self.pool) if each is not None], ignore_index=True)
 
     def open_run(self) -> Run:
+        inputs = self._inputs | ({} if self.pool is None else {"pool rows": fingerprint(self.pool)})
         backbone = self.config.model.backbone
-        inputs = {"model.backbone": backbone_fingerprint(backbone)}
-        if self.pool is not None:
-            inputs["pool rows"] = fingerprint(self.pool)
         sources = {"teachers": [each.run for each in self.teachers], "start": [self.start.run] if self.start else []}
         return start_run("train", self.config, self.rows, self.test, name=backbone, sources=sources, inputs=inputs)
