@@ -7,7 +7,7 @@ data:
 model:
   backbone: google-bert/bert-base-uncased
 embed:
-  layers: [-6, -5, -4, -3, -2]
+  layers: [-4, -3, -2]
   spans:
     pronoun: {start: Pronoun-offset, text: Pronoun}
     A: {start: A-offset, text: A}

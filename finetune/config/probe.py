@@ -74,9 +74,10 @@ class SVR:
 class MLP:
     hidden: list[int] = field(default_factory=lambda: [64], metadata=limits(1))
     dropout: float = field(default=0.5, metadata=limits(0, 0.99))
-    weight_decay: float = field(default=0.1, metadata=limits(0))
+    # An L2 penalty beside the mean loss.
+    weight_decay: float = field(default=0.15, metadata=limits(0))
     lr: float = field(default=1e-3, metadata=limits(above=0))
-    epochs: int = field(default=10, metadata=limits(1))
+    epochs: int = field(default=20, metadata=limits(1))
     batch_size: int = field(default=64, metadata=limits(1))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from finetune.config.probe import MLP
 from finetune.errors import UserError
+from finetune.model.device import default_device
 from finetune.predict.probe_heads import Arrays, chunks
 from finetune.probe.ridge import Features, Labels
 
@@ -24,15 +25,28 @@ class Scorer(nn.Module):
         self.numeric = nn.Linear(numeric, _NUMERIC_WIDTH)
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.score = nn.Linear(sizes[-1], 1)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = settings.dropout
 
     def forward(self, columns: Tensor) -> Tensor:
         """columns: [rows, candidates, columns] -> log probabilities [rows, candidates + 1], "none of them" last."""
         split = -self.numeric.in_features
-        hidden = torch.cat([self.dropout(columns[..., :split]), self.numeric(columns[..., split:]).relu()], dim=-1)
+        hidden = torch.cat([self._drop(columns[..., :split]), self.numeric(columns[..., split:]).relu()], dim=-1)
         for layer in self.hidden:
-            hidden = self.dropout(layer(hidden).relu())
+            hidden = self._drop(layer(hidden).relu())
         return nn.functional.pad(self.score(hidden)[..., 0], (0, 1)).log_softmax(dim=1)
+
+    def _drop(self, values: Tensor) -> Tensor:
+        """Dropout with one mask for a row's candidates. Drawing masks is most of a step's time on a CPU."""
+        if not (self.training and self.dropout):
+            return values
+        return values * torch.rand_like(values[:, :1]).ge_(self.dropout).div_(1 - self.dropout)
+
+    def optimizer(self, settings: MLP) -> torch.optim.Optimizer:
+        """Adam with an L2 penalty on the weights that read the embeddings. AdamW's decay left them overconfident."""
+        penalised = [layer.weight for layer in (*self.hidden, self.score)]
+        free = [each for each in self.parameters() if all(each is not weight for weight in penalised)]
+        groups = [{"params": penalised, "weight_decay": settings.weight_decay}, {"params": free}]
+        return torch.optim.Adam(groups, settings.lr, fused=True)
 
 
 def cross_entropy(log_probabilities: Tensor, labels: Tensor) -> Tensor:
@@ -46,7 +60,7 @@ def cross_entropy(log_probabilities: Tensor, labels: Tensor) -> Tensor:
 def fit_span_mlp(
     features: Features, numeric: int, labels: Labels, settings: MLP, random: np.random.Generator
 ) -> Arrays:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = default_device()
     columns = torch.cat([torch.from_numpy(features(rows)).float() for rows in chunks(np.arange(len(labels)))])
     values, weights = torch.tensor(labels.values).float(), torch.tensor(labels.weights).float()
     steps = [
@@ -55,7 +69,7 @@ def fit_span_mlp(
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(int(random.integers(2**63)))
         scorer = Scorer(columns.shape[2], numeric, settings).to(device)
-        optimizer = torch.optim.AdamW(scorer.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True)
+        optimizer = scorer.optimizer(settings)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps))
         for rows in steps:
             losses = cross_entropy(scorer(columns[rows].to(device)), values[rows].to(device))
@@ -65,5 +79,5 @@ def fit_span_mlp(
             schedule.step()
     arrays = {name: tensor.cpu().numpy() for name, tensor in scorer.state_dict().items()}
     if not all(np.isfinite(array).all() for array in arrays.values()):
-        raise UserError("The span MLP's weights are no longer finite. Lower head.mlp.lr or head.mlp.weight_decay.")
+        raise UserError("The span MLP's weights are no longer finite. Lower head.mlp.lr.")
     return arrays
