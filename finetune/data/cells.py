@@ -42,8 +42,7 @@ class Piece:
         """A column as Arrow strings, with "" for an empty cell."""
         column = self.columns[name]
         if pa.types.is_nested(column.type):
-            row = first(column.is_valid()) or 0
-            raise UserError(f'{self.place(row)}: "{name}" holds a list or an object. It needs one value in each row.')
+            raise self._nested(name, first(column.is_valid()) or 0)
         if not (is_text(column) or pa.types.is_integer(column.type)):
             try:
                 column = pa.array([as_text(cell) for cell in column.to_pylist()], pa.large_string())
@@ -64,9 +63,12 @@ class Piece:
             texts = [self._checked_text(name, row, cell) for row, cell in enumerate(cells)]
             self.columns[name] = pa.array(texts, pa.large_string())
 
+    def _nested(self, name: str, row: int) -> UserError:
+        return UserError(f'{self.place(row)}: "{name}" holds a list or an object. It needs one value in each row.')
+
     def _checked_text(self, name: str, row: int, cell: Any) -> bytes:
         if isinstance(cell, list | tuple | dict | set | np.ndarray):
-            raise UserError(f'{self.place(row)}: "{name}" holds a list or an object. It needs one value in each row.')
+            raise self._nested(name, row)
         try:
             return as_text(cell).encode()
         except UnicodeError:

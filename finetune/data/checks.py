@@ -48,11 +48,10 @@ def check_repeats(values: "pd.Series[str]", pieces: Sequence[Piece], name: str, 
 
 
 def check_trainable(rows: pd.DataFrame, data: Data, table: str) -> None:
-    for name in data.targets:
-        if rows[name].isna().all():
-            raise UserError(f'{table}: "{name}" is empty in every row. Fill it in, or take it out of data.targets.')
-    if data.text_columns and all((rows[name].str.strip() == "").all() for name in data.text_columns):
-        raise UserError(f'{table}: "{data.text_columns[0]}" is empty in every row. Name the column with the texts.')
+    for key, names in (("data.targets", data.targets), ("data.features", data.features)):
+        for name in names:
+            if rows[name].isna().all():
+                raise UserError(f'{table}: "{name}" is empty in every row. Fill it in, or take it out of {key}.')
     if data.weight and not rows[data.weight].any():
         raise UserError(f'{table}: the weight "{data.weight}" is 0 in every row, so there is nothing to learn from.')
 

@@ -56,7 +56,7 @@ class Numbers:
         if pc.any(pc.match_substring(easy, ".")).as_py():
             self._uses.add((name, ".", "decimal"))
         doubtful = []
-        for row, cell in zip(np.flatnonzero(~plain), cells.filter(~plain).to_pylist(), strict=True):
+        for row, cell in zip(np.flatnonzero(~plain).tolist(), cells.filter(~plain).to_pylist(), strict=True):
             typed = cell.translate(_TYPED)
             if re.match(_EITHER, typed):
                 doubtful.append((row, typed))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from finetune.config.data import Data
-from finetune.data.cells import Piece, first, is_blank, quoted
+from finetune.data.cells import Piece, first, is_blank, is_text, quoted
 from finetune.data.checks import TotalsRow, check_repeats, check_roles, check_trainable
 from finetune.data.header import MissingColumn, Wanted
 from finetune.data.numeric import Numbers
@@ -26,6 +26,7 @@ MOST_ROWS = 5_000_000
 """Held in memory at once. `stream_rows` has no limit."""
 
 _PIECE_ROWS = 50_000
+_STRING = pd.StringDtype("pyarrow", np.nan)
 
 
 def load_rows(
@@ -119,10 +120,17 @@ class _Reader:
         count = 0
         for each in source if isinstance(source, list | tuple) and source else [source]:
             numbers, totals, start = Numbers(), TotalsRow(self.texts), count
+            # A program may ask for the score of an empty text, or of no text. A file like that is a mistake.
+            asked = self.labels != "required" and isinstance(each, pd.DataFrame)
+            has_text = asked or not self.texts
             pieces = read_pieces(each, self.wanted, size)
             for piece in _held(pieces, count) if limited else pieces:
                 columns = self._convert(piece, numbers, [name for name in self.columns if name in piece.columns])
                 totals.add(piece, columns)
+                own = [columns[name] for name in self.texts if name in columns]
+                has_text = (
+                    has_text or not own or any(not is_text(cells) or not np.all(is_blank(cells)) for cells in own)
+                )
                 if missing := tuple(name for name in self.required if name not in columns):
                     columns |= self._joined(piece, missing)
                 ids = columns[self.data.id] if self.data.id else pa.array(np.arange(count, count + len(piece)))
@@ -132,6 +140,8 @@ class _Reader:
             totals.check()
             if count == start and not (self.labels == "none" and isinstance(each, pd.DataFrame)):
                 raise UserError(f"{source_name(each)} has no rows of data.")
+            if not has_text:
+                raise UserError(f'{source_name(each)}: "{self.texts[0]}" is empty in every row. Fill in the texts.')
 
     def _convert(self, piece: Piece, numbers: Numbers, names: Sequence[str]) -> dict[str, Any]:
         columns = {}
@@ -208,7 +218,7 @@ def _for_pandas(cells: Any) -> Any:
     if not isinstance(cells, pa.Array):
         return cells
     text = cells if cells.type == pa.large_string() else cells.cast(pa.large_string())
-    return pd.arrays.ArrowStringArray(text, dtype=pd.StringDtype("pyarrow", np.nan))
+    return pd.arrays.ArrowStringArray(text, dtype=_STRING)  # type: ignore[call-arg]
 
 
 def _ids(piece: Piece, name: str) -> Any:

@@ -94,7 +94,9 @@ def _read_parquet(path: Path, wanted: Wanted, size: int) -> Iterator[Piece]:
             header = file.schema_arrow.names
             places = wanted.locate(str(path), header)
             batches = file.iter_batches(size, columns=[header[place] for place in places.values()], use_threads=False)
-            yield from _pieces_of_batches(str(path), header, places, batches, file.metadata.num_rows)
+            for piece in _pieces_of_batches(str(path), header, places, batches, file.metadata.num_rows):
+                yield piece
+                pa.default_memory_pool().release_unused()
     except pa.ArrowInvalid:
         raise UserError(f"{path} is damaged or is not a Parquet file. Export it again.") from None
 

@@ -58,6 +58,8 @@ def _check_formulas(path: Path, sheet: Any, table: str, places: dict[str, int]) 
 def _open(path: Path, *, values: bool) -> Any:
     from openpyxl import load_workbook
 
+    if not path.stat().st_size:
+        raise UserError(f"{path} is empty. Export it again.")
     try:
         with warnings.catch_warnings(action="ignore"):  # About styles and extensions, which are not read.
             return load_workbook(path, read_only=True, data_only=values)

@@ -71,7 +71,7 @@ def line_chart(title: str, x_label: str, y_label: str, lines: Mapping[str, np.nd
         spots = [f"{a:.1f} {b:.1f}" for a, b in zip(x.place(points[:, 0]), y.place(points[:, 1]), strict=True)]
         colour = f"c{list(lines).index(name) % 10}"
         marks.append(Mark(f"line {colour}", "M" + "L".join(spots), name))
-        if len(spots) <= 20:
+        if max(map(len, short.values())) <= 15:
             marks.append(Mark(f"dots {colour}", "".join(f"M{spot}h0" for spot in spots)))
     return Chart(title, x, y, marks)
 

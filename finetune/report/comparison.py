@@ -1,5 +1,6 @@
 """Runs lined up on the same rows, and ranked."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -85,7 +86,7 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
             left_out.append((run, str(error)))
     if not scored:
         raise UserError(f"There is nothing to report on. {left_out[0][1]}")
-    reference = min(scored, key=lambda run: (run.kind == FOREIGN, not run.complete))
+    reference = _reference(scored, group)
     rows, metric = reference.rows, metric or reference.metric
     truth, folds = rows[reference.data.targets].to_numpy(float), rows["fold"].to_numpy()
     metrics.check_labels(metric, truth, reference.data.targets)
@@ -105,6 +106,18 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
     if len({entry.run.path.name for entry in comparison.entries}) == len(comparison.entries):
         comparison.entries = [replace(entry, name=entry.run.path.name) for entry in comparison.entries]
     return comparison
+
+
+def _reference(runs: list[Run], group: str | None) -> Run:
+    """A run on the data that most were made on: one that is whole and has texts and groups, if there is one."""
+    tables = {run: (int((run.require_oof()["fold"] >= 0).sum()), frozenset(run.data.targets)) for run in runs}
+    votes = Counter(tables.values())
+
+    def fitness(run: Run) -> tuple[int, ...]:
+        has_groups = group in run.rows if group else bool(run.config["cv"].get("group"))
+        return votes[tables[run]], tables[run][0], has_groups, run.kind != FOREIGN, run.complete
+
+    return max(runs, key=fitness)
 
 
 def _line_up(run: Run, comparison: Comparison) -> Entry:
@@ -130,7 +143,7 @@ def _line_up(run: Run, comparison: Comparison) -> Entry:
     decided[done] = metrics.decide(comparison.metric, truth[done], predictions[done], folds[done])
     whole = bool((done | np.isnan(truth).all(1)).all())
     notes = {
-        f"{'incomplete: ' * (not run.complete)}only {done.sum():,} of the {len(done):,} rows": not whole,
+        f"{'incomplete: ' * (not run.complete)}only {done.sum():,} of the {len(truth):,} rows": not whole,
         f"{len(ids) - shared.sum():,} further rows are not compared": len(ids) > shared.sum(),
         "other folds": (folds != comparison.rows["fold"].to_numpy())[shared].any(),
         "chosen on validation, so optimistic": run.selected_on_validation,

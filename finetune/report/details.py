@@ -1,17 +1,19 @@
 """What the report shows beside scores: settings, curves, blend weights and the worst-predicted texts."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from finetune.errors import UserError
 from finetune.report.charts import Chart, density_chart, line_chart
 from finetune.report.comparison import Comparison, Entry
 from finetune.report.scores import Cell, Table, main_text, number
 from finetune.runs.files import read_json
 from finetune.runs.folder import flatten
-from finetune.runs.run import FOREIGN
+from finetune.runs.run import Run
 
 MOST_CURVES = 12
 MOST_CURVES_A_RUN = 10
@@ -30,10 +32,13 @@ class Miss:
 
 def differing_settings(comparison: Comparison) -> dict[str, Table]:
     """For each kind of run that there are several of, the settings that are not the same in all."""
+    kinds: dict[str, dict[str, dict[str, Any]]] = {}
+    for entry in comparison.entries:
+        kind, config = _settings(entry.run)
+        kinds.setdefault(kind, {})[entry.name] = config
     tables = {}
-    for kind in dict.fromkeys(entry.run.kind for entry in comparison.entries if entry.run.kind != FOREIGN):
-        settings = {entry.name: flatten(entry.run.config) for entry in comparison.entries if entry.run.kind == kind}
-        keys = dict.fromkeys(key for each in settings.values() for key in each if key != "out")
+    for kind, settings in kinds.items():
+        keys = dict.fromkeys(key for each in settings.values() for key in each if key not in ("out", "run"))
         columns = {
             key: [_setting(key, each[key]) if key in each else "–" for each in settings.values()] for key in keys
         }
@@ -49,6 +54,15 @@ def differing_settings(comparison: Comparison) -> dict[str, Table]:
             table = Table([Cell(""), *map(Cell, settings)], differing)
             tables[kind] = table.turned() if len(differing) <= len(settings) else table
     return tables
+
+
+def _settings(run: Run) -> tuple[str, dict[str, Any]]:
+    """A run's kind and settings. A rescore counts as the run that it scores, at another length."""
+    if run.kind == "rescore":
+        with suppress(UserError):  # Its source may have been deleted.
+            kind, settings = _settings(run.source("source"))
+            return kind, settings | flatten(run.config)
+    return run.kind, flatten(run.config)
 
 
 def _setting(key: str, value: Any) -> str:
@@ -107,9 +121,9 @@ def _weights(entry: Entry) -> Table | None:
         for name, values in sorted(used.items(), key=lambda pair: -np.abs(pair[1]).sum())
     ]
     notes = [f"Method: {record['method']}." if "method" in record else ""]
-    notes += ["These are the trees' importances."] * ("weights" not in record)
+    notes += ["Each input's share of the trees' splits."] * ("weights" not in record)
     if record.get("in_sample") is not None:
-        notes += [f"Nested score {number(record['cv'])}; in-sample, which flatters it, {number(record['in_sample'])}."]
+        notes += [f"Nested score {number(record['cv'])}; in-sample {number(record['in_sample'])}."]
     notes += [f"Not used: {len(weights) - len(used)} of {len(weights)} inputs."] * (len(used) < len(weights))
     return Table([Cell(""), *(Cell(target, "number") for target in targets)], rows, " ".join(notes).strip())
 

@@ -218,6 +218,11 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(load, name, content, mes
         load(content, name)
 
 
+def test_a_file_to_predict_needs_some_text(load):
+    with pytest.raises(UserError, match='"my text" is empty in every row'):
+        load("id,my text\n1,\n2, \n", labels="none")
+
+
 def test_a_source_that_is_no_file_is_refused(tmp_path):
     (tmp_path / "train.csv").touch()
     sources = {'Did you mean "train.csv"': tmp_path / "trian.csv", "is a folder": tmp_path, "of type int": 5}
