@@ -153,7 +153,7 @@ class _Joiner:
         kept, totals = np.array([self._kept, self._totals], dtype=np.int64).reshape(2, -1, len(parts))
         runs = np.ones((len(kept), self._run_parts.size), dtype=np.int64)
         runs[:, self._run_parts[0] >= 0] = kept
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "type": self._run_types.repeat(len(kept), axis=0).repeat(runs.ravel()),
             "part": self._run_parts.repeat(len(kept), axis=0).repeat(runs.ravel()),
         }

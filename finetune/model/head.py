@@ -12,13 +12,15 @@ from finetune.data.align import UNITS
 from finetune.data.batch import Batcher, PackedBatch
 from finetune.data.encode import Encoded
 from finetune.errors import UserError, suggest
+from finetune.model.layers import resolve_layers
 from finetune.model.plugins import build
 
 Scaling = Literal["standard", "range"]
 
 # Adam moves each weight by about its rate a step, so a feature with one weight would be drowned by the pooled
-# vector's hundreds. A layer of this width gives it a comparable voice.
+# vector's hundreds, and barely learned in a short run. A layer of this width, amplified, gives it a comparable voice.
 FEATURE_WIDTH = 64
+FEATURE_VOLUME = 8.0
 
 
 class Head(nn.Module):
@@ -35,7 +37,9 @@ class Head(nn.Module):
         self, pooling: Pooling, *, width: int, depth: int, targets: int, features: int, trust_code: bool = True
     ) -> None:
         super().__init__()
-        self.layers = _resolve_layers(pooling, depth)
+        self.layers = resolve_layers(pooling.layers, depth, "pooling.layers")
+        if pooling.mix == "learned" and len(self.layers) == 1:
+            raise UserError("pooling.mix=learned does nothing with one layer. List several in pooling.layers.")
         self._top_only = self.layers == [depth]
         self.mix = nn.Parameter(torch.zeros(len(self.layers))) if pooling.mix == "learned" else None
         width *= len(self.layers) if self.mix is None else 1
@@ -69,7 +73,7 @@ class Head(nn.Module):
         if self.features is not None:
             assert batch.features is not None, "The Batcher was not given the features."
             standard = ((batch.features - self.feature_mean) * self.feature_gain).nan_to_num().float()
-            extra = self.features(standard)
+            extra = self.features(standard) * FEATURE_VOLUME
             inputs = torch.cat(
                 [pooled, extra if pooled.ndim == 2 else extra[:, None].expand(*pooled.shape[:2], -1)], -1
             )
@@ -126,21 +130,6 @@ def _statistics(table: np.ndarray) -> np.ndarray:
             # Rounding gives a constant such as 0.1 a deviation just above zero.
             found[:, index] = (known.mean(), known.std(), low, high) if high > low else (low, 0, low, high)
     return found
-
-
-def _resolve_layers(pooling: Pooling, depth: int) -> list[int]:
-    asked = list(range(depth + 1)) if pooling.layers == "all" else pooling.layers
-    if not asked or any(not -depth - 1 <= layer <= depth for layer in asked):
-        raise UserError(
-            f"pooling.layers is {asked}, and this backbone has {depth} layers. "
-            f"List layers from 0 (the embeddings) to {depth}, or from -1 (the top) to {-depth - 1}."
-        )
-    layers = [layer % (depth + 1) for layer in asked]
-    if len(set(layers)) < len(layers):
-        raise UserError(f"pooling.layers is {asked}, which names a layer twice. List each once.")
-    if pooling.mix == "learned" and len(layers) == 1:
-        raise UserError("pooling.mix=learned does nothing with one layer. List several in pooling.layers.")
-    return layers
 
 
 def _pooled_shape(pooling: nn.Module, unit: str | None, width: int, targets: int) -> torch.Size:

@@ -1,11 +1,9 @@
 """Builds the pooling or loss that a `_target_` names: one of ours, or a class in the user's own file."""
 
-import hashlib
 import inspect
 import pkgutil
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch import nn
 
 from finetune.errors import UserError, suggest
 from finetune.model import pooling
+from finetune.model.own_file import OwnFile, own_file
 
 
 def build(section: str, target: str, options: Mapping[str, Any], *, trust_code: bool = True, **known: Any) -> Any:
@@ -35,22 +34,21 @@ def build(section: str, target: str, options: Mapping[str, Any], *, trust_code: 
 
 
 def _find_class(key: str, target: str, trust_code: bool) -> type[nn.Module]:
-    file, _, name = target.rpartition(":")
     if not trust_code:
         # Looked up in a table, never imported: a dotted name can reach anything that one of our modules imports.
-        own = {f"{cls.__module__}.{cls.__name__}": cls for cls in vars(pooling).values() if inspect.isclass(cls)}
-        if target not in own or own[target].__module__ != pooling.__name__:
+        own: dict[str, Any] = {f"{pooling.__name__}.{name}": value for name, value in vars(pooling).items()}
+        if not inspect.isclass(own.get(target)) or own[target].__module__ != pooling.__name__:
             raise UserError(
                 f'{key} is "{target}", which is not part of finetune, and loading it runs its code. '
                 "If you trust that code, add trust_code=true."
             )
         return own[target]
-    if file.endswith(".py"):
-        module = _run_file(key, Path(file).expanduser())
-        found = getattr(module, name, None)
+    if file := own_file(key, target):
+        module = _run_file(file)
+        found = getattr(module, file.name, None)
         if found is None:
             classes = [each for each, value in vars(module).items() if inspect.isclass(value)]
-            raise UserError(f'{key}: {file} has no class "{name}". {suggest(name, classes)}')
+            raise UserError(f'{key}: {file.path} has no class "{file.name}". {suggest(file.name, classes)}')
     else:
         try:
             found = pkgutil.resolve_name(target)
@@ -64,17 +62,14 @@ def _find_class(key: str, target: str, trust_code: bool) -> type[nn.Module]:
     return found
 
 
-def _run_file(key: str, file: Path) -> ModuleType:
-    if not file.is_file():
-        raise UserError(f"{key}: there is no file {file.absolute()}. A relative path starts at the working folder.")
+def _run_file(file: OwnFile) -> ModuleType:
     # Named by content, so that a file runs once, and again after an edit in a notebook's lifetime.
-    source = file.read_bytes()
-    name = f"finetune_user_{hashlib.sha256(bytes(file.resolve()) + source).hexdigest()[:16]}"
+    name = f"finetune_user_{hash((file.path, file.source)) % 2**64:x}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(file.resolve())
+        module.__file__ = str(file.path)
         try:
-            exec(compile(source, module.__file__, "exec"), vars(module))
+            exec(compile(file.source, file.path, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise

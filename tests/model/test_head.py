@@ -13,7 +13,7 @@ from finetune.config.train import Pooling
 from finetune.data.batch import Batcher
 from finetune.data.encode import encode
 from finetune.errors import UserError
-from finetune.model.head import Head
+from finetune.model.head import FEATURE_VOLUME, Head
 from tests import tiny
 from tests.model.shipped import group
 
@@ -72,7 +72,7 @@ def reference(head, table, encoded, row, part, features):
     pooled = ONE_TEXT[type(head.pooling).__name__](
         head.pooling, torch.cat(states, 1) if head.mix is None else mixed, units
     )
-    extra = head.features(torch.tensor(features, dtype=torch.float32))
+    extra = head.features(torch.tensor(features, dtype=torch.float32)) * FEATURE_VOLUME
     outputs = [head.output(torch.cat([each, extra]))[index] for index, each in enumerate(pooled.expand(TARGETS, -1))]
     return torch.stack(outputs), pooled.flatten()
 
@@ -170,6 +170,19 @@ def test_features_act_in_any_units_and_empty_or_constant_ones_do_no_harm():
     torch.testing.assert_close(outputs(plain * 3 + 1e10, plain * 3 + 1e10), outputs(plain, plain))
     assert torch.equal(outputs(plain, np.nan_to_num(plain) + np.array([0, 1e6, 1e6])), outputs(plain, plain))
     assert torch.equal(outputs(plain, plain * np.nan), outputs(plain, plain * 0))
+
+
+@pytest.mark.parametrize("rate", [1e-4, 1e-3])
+def test_a_telling_feature_is_learned_in_a_short_run(rate):
+    head, features = make_head({}, features=1, targets=1), np.linspace(0, 5e4, len(ROWS))[:, None]
+    head.fit_scaling(features, features, "standard")
+    inputs, labels = batch_and_states(head, features=features), torch.tensor(head.scale_labels(features))
+    optimizer = torch.optim.Adam(head.parameters(), rate)
+    for _ in range(200):
+        optimizer.zero_grad()
+        (loss := (head(*inputs)[0] - labels).square().mean()).backward()
+        optimizer.step()
+    assert loss < 0.05
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from finetune.data.encode import encode
 from finetune.errors import UserError
 from finetune.model.head import Head
 from finetune.model.objective import Objective
+from finetune.model.own_file import own_file
 from tests import tiny
 
 SOURCE = """
@@ -68,8 +69,10 @@ def test_a_users_pooling_and_loss_are_named_by_file_or_by_module(folder, monkeyp
 
 def test_an_edited_file_is_read_again(folder):
     assert loss_of("my_own_heads.py:Quartic") == 16
+    before = own_file("loss._target_", "my_own_heads.py:Quartic")
     (folder / "my_own_heads.py").write_text(SOURCE.replace("** 4", "** 2"))
     assert loss_of("my_own_heads.py:Quartic") == 4
+    assert own_file("loss._target_", before.target).fingerprint != before.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,7 @@ def test_an_edited_file_is_read_again(folder):
         "my_own_heads.py:MeanAndMax",
         "my_own_heads.MeanAndMax",
         "finetune.model.pooling.nn.Identity",
-        "finetune.data.segments.Segments",
+        "finetune.model.pooling.Segments",
     ],
 )
 def test_without_trust_only_our_own_poolings_load(folder, monkeypatch, target):
