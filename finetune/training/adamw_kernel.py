@@ -5,7 +5,7 @@ with the groups that layer-wise rates make.
 """
 
 from functools import lru_cache
-from typing import Any
+from math import log
 
 import torch
 import triton
@@ -14,23 +14,16 @@ from torch import Tensor
 
 from finetune.training.optimizer import BETAS, BLOCK, EPSILON, Optimizer
 
+CONSTANTS = {"BETA1": BETAS[0], "BETA2": BETAS[1], "LOG1": log(BETAS[0]), "LOG2": log(BETAS[1])}
+CONSTANTS |= {"EPSILON": EPSILON, "BLOCK": BLOCK}
+
 
 @triton.jit
-def _adamw(
-    weights: Any,
-    gradient: Any,
-    mean: Any,
-    square: Any,
-    settings: Any,
-    updates: Any,
-    divisor: Any,
-    skip: Any,
-    rate: Any,
-    BETA1: tl.constexpr,
-    BETA2: tl.constexpr,
-    EPSILON: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+def _adamw(  # type: ignore[no-untyped-def]
+    weights, gradient, mean, square, settings, updates, divisor, skip, rate,
+    BETA1: tl.constexpr, BETA2: tl.constexpr, LOG1: tl.constexpr, LOG2: tl.constexpr,
+    EPSILON: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     block = tl.program_id(0).to(tl.int64)
     at = block * BLOCK + tl.arange(0, BLOCK)
     if tl.load(skip) == 0:
@@ -40,8 +33,8 @@ def _adamw(
         slope = tl.load(gradient + at) * (1 / tl.load(divisor))
         first = tl.load(mean + at) * BETA1 + slope * (1 - BETA1)
         second = tl.load(square + at) * BETA2 + slope * slope * (1 - BETA2)
-        stride = lr / (1 - tl.exp(count * tl.log(BETA1)))
-        spread = tl.sqrt(second) * tl.rsqrt(1 - tl.exp(count * tl.log(BETA2))) + EPSILON
+        stride = lr / (1 - tl.exp(count * LOG1))
+        spread = tl.sqrt(second) * tl.rsqrt(1 - tl.exp(count * LOG2)) + EPSILON
         tl.store(weights + at, tl.load(weights + at) * (1 - lr * decay) - stride * first / spread)
         tl.store(mean + at, first)
         tl.store(square + at, second)
@@ -60,6 +53,4 @@ def fused_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tenso
     groups = tuple((group.lr, group.weight_decay, (span.stop - span.start) // BLOCK) for group, span in pairs)
     settings = _block_settings(groups, optimizer.weights.device)
     state = (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.square)
-    _adamw[(len(settings),)](
-        *state, settings, optimizer.updates, divisor, skip, float(rate), *BETAS, EPSILON, BLOCK, num_warps=8
-    )
+    _adamw[(len(settings),)](*state, settings, optimizer.updates, divisor, skip, float(rate), **CONSTANTS, num_warps=8)

@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ class Position:
     best_step: int | None = None
     evaluations_since_best: int = 0
     stopped_early: bool = False
+    tracking_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 def checkpoint_path(run: Path, name: str) -> Path:

@@ -4,7 +4,6 @@ import shutil
 import time
 from datetime import timedelta
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +12,7 @@ import torch
 from finetune.console import say, show_table
 from finetune.data.rows import text_keys
 from finetune.model.processes import Processes
+from finetune.paths import user_path
 from finetune.runs.results import peak_memory
 from finetune.training.engine import Engine
 from finetune.training.job import Job
@@ -81,7 +81,7 @@ def _report_costs(job: Job, processes: Processes) -> None:
     # A checkpoint stays until the next is whole.
     copies = 3 + bool(config.train.ema) + (config.train.keep == "best")
     checkpoints = 2 * copies * engine.optimizer.weights.nbytes
-    out = Path(config.out or ".").expanduser().absolute()
+    out = user_path(config.out or ".").absolute()
     free = shutil.disk_usage(next(each for each in (out, *out.parents) if each.exists())).free
     say(f"Time: about {timedelta(seconds=round(seconds))} for {len(splits)} models, at {training_speed:,.0f} tokens/s.")
     say(f"Memory: about {memory / 1e9:,.1f} GB on the {'GPU' if job.compute.on_gpu else 'CPU'}.")

@@ -49,7 +49,7 @@ def train_model(
             config.tracking if is_main else Tracking(),
             group=run.path.name,
             name=split.name,
-            run_id=f"{run.identity}-{split.name}",
+            run_id=position.tracking_id,
             config=to_dict(config),
             folder=run.path,
         )
@@ -89,7 +89,8 @@ def train_model(
                 write_json(folder / "curves.json", position.curves)
                 write_outputs(folder, predictions, summary)
             path.unlink(missing_ok=True)
-        log.line(f"done in {summary['seconds']:,.0f} s" + (f", {config.metric} {score:,.4f}" if len(truth) else ""))
+        scored = f", {config.metric} {score:,.4f}{' at the nearest grade' * (config.metric == 'qwk')}"
+        log.line(f"done in {summary['seconds']:,.0f} s{scored if len(truth) else ''}")
         engine.processes.wait()
 
 

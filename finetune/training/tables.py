@@ -1,7 +1,6 @@
 """The rows and other runs that a training job reads. This needs no torch, so mistakes in them are found at once."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ from finetune.config.train import TrainConfig
 from finetune.data.rows import fingerprint, text_keys
 from finetune.errors import UserError
 from finetune.model.own_file import own_file
+from finetune.paths import user_path
 from finetune.runs.files import backbone_fingerprint
 from finetune.runs.folder import model_names, start_run
 from finetune.runs.prepare import prepare_rows
@@ -33,7 +33,7 @@ class Split:
 
 def _pin_files(config: TrainConfig) -> tuple[TrainConfig, dict[str, str]]:
     """The settings with absolute paths to their files, and the fingerprints that stand for those in the identity."""
-    if (folder := Path(config.model.backbone).expanduser()).is_dir():
+    if (folder := user_path(config.model.backbone)).is_dir():
         config = replace(config, model=replace(config.model, backbone=str(folder.absolute())))
     inputs = {"model.backbone": backbone_fingerprint(config.model.backbone)}
     for name in ("pooling", "loss"):

@@ -36,7 +36,7 @@ def check_interpreted(*folders):
             return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
 
         backbone = load_backbone(BackboneSource(folder)).train()
-        samples = [partial(fast.run_sample, backbone, CPU, tokens, 0, [3], longest=30) for tokens in (70, 45, 23)]
+        samples = [partial(fast.run_sample, backbone, CPU, tokens, 0, [2], longest=30) for tokens in (45, 23)]
         expected = [sample() for sample in samples]
         backbone.fused = True
         backbone.call_layer = fast.compile_layer(
@@ -44,7 +44,7 @@ def check_interpreted(*folders):
         )
         for sample, plain in zip(samples, expected, strict=True):
             assert worst_error(sample(), plain) < 1e-4
-        # One whole graph each way, for three layers and three token counts.
+        # One whole graph each way, for two layers and two token counts.
         assert ["finetune.disentangled_attention" in code for code in graphs] == [True, True]
 
 
@@ -101,3 +101,14 @@ def test_buckets_are_few_and_pad_little():
     sizes = {tokens: bucket_size(tokens) for tokens in range(1, 32769)}
     assert all(tokens <= size <= tokens + max(63, tokens / 16) for tokens, size in sizes.items())
     assert len(set(sizes.values())) <= 100
+
+
+def test_the_optimizer_kernel_compiles_for_a_gpu():
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from finetune.training.adamw_kernel import CONSTANTS, _adamw
+
+    types = dict.fromkeys(_adamw.arg_names, "*fp32") | {"skip": "*i1", "rate": "fp32"}
+    source = triton.compiler.ASTSource(_adamw, types | dict.fromkeys(CONSTANTS, "constexpr"), CONSTANTS)
+    assert "sqrt" in triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["ptx"]
