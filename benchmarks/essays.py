@@ -24,7 +24,8 @@ def essays(tokenizer: Any, count: int, length: int | None = None) -> pd.DataFram
     words = _one_token_words(tokenizer)
     zipf = 1 / np.arange(1, len(words) + 1)
     tokens = random.choice(np.array([f" {word}" for word in words], object), lengths.sum(), p=zipf / zipf.sum())
-    stops = np.flatnonzero(random.random(len(tokens)) < 1 / SENTENCE_WORDS)
+    # Only at even places, since two full stops in a row may be one token.
+    stops = 2 * np.flatnonzero(random.random(len(tokens) // 2) < 2 / SENTENCE_WORDS)
     tokens[stops] = "."
     tokens[stops[::PARAGRAPH_SENTENCES]] = ".\n\n"
 

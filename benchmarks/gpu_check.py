@@ -94,7 +94,7 @@ def _heat(row: Row, options: argparse.Namespace, scratch: Path) -> Heat:
         shape=shape,
         steps=steps,
         repeats=options.repeats,
-        texts=64 if row.full_length or options.toy else 1800,
+        texts=80 if row.full_length or options.toy else 1800,
         full_length=row.full_length,
     )
     contenders = choose(list(row.contenders))

@@ -10,9 +10,9 @@ import torch
 from benchmarks.workload import Workload
 from finetune.model.fast import speed_up
 from finetune.model.inference import run_passes
+from finetune.model.processes import Processes
 from finetune.model.regressor import Regressor
 from finetune.training.engine import Engine, Labels
-from finetune.model.processes import Processes
 
 
 class Ready(NamedTuple):

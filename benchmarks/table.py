@@ -31,7 +31,7 @@ ROWS = {
     "3": Row("train", _DEBERTA, 32, 2048, 8, ("ours",), {"peak": 0.35}),
     "4": Row("train", _DEBERTA, 8, 2048, 1, ("ours", "stock"), {"memory": 1 / 3}, full_length=True, one_pass=True),
     "5": Row("train", "roberta-large", 8, 512, 16, ("ours", "stock"), {"stock": 2}),
-    "6": Row("predict", _DEBERTA, 8, 1536, 5, ("ours", *_SORTED_PEERS), {"fastest peer": 2}, full_length=True),
+    "6": Row("predict", _DEBERTA, 8, 1536, 10, ("ours", *_SORTED_PEERS), {"fastest peer": 2}, full_length=True),
 }
 
 

@@ -11,6 +11,7 @@ from benchmarks.contenders import Contender
 from benchmarks.flops import forward_flops
 from benchmarks.profiling import profile
 from benchmarks.stopwatch import Stopwatch, peak_memory, release_memory
+from benchmarks.workers import ask_for_quiet
 from benchmarks.workload import Workload
 from finetune.console import say
 
@@ -20,10 +21,17 @@ def time_contender(contender: Contender, case: Case, floor: float, profiled: boo
     say(f"--- {contender.name}: {case.job} {case.title}")
     work, stopwatch = Workload(case), Stopwatch(case.repeats, floor)
     release_memory()
+    if contender.family == "stock":
+        ask_for_quiet()  # It may fill the card, and tests that run beside it would then fail.
+    left_over = torch.cuda.memory_allocated() / 2**30 if work.compute.on_gpu else 0
     try:
-        return _run(contender, work, stopwatch, profiled)
+        result = _run(contender, work, stopwatch, profiled)
     except torch.OutOfMemoryError:
-        return Result(memory=peak_memory()[0], out_of_memory=True, note="out of memory")
+        result = Result(memory=peak_memory()[0], out_of_memory=True, note="out of memory")
+    if left_over > 0.25:
+        result.note += f" ({left_over:.1f} GiB of the memory was left by an earlier case)"
+    release_memory()
+    return result
 
 
 def rehearse(contender: Contender, case: Case) -> None:
