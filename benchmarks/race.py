@@ -22,7 +22,7 @@ class Heat:
 
 
 class Race:
-    """Owns the workers. A peer has `limit` seconds for its rehearsal, and again for each case; ours has no limit."""
+    """Owns the workers. A peer has `limit` seconds for its rehearsal, and again for each case; ours, twice that."""
 
     def __init__(self, results: Results, gpu: bool, limit: float, profiled: bool = False) -> None:
         self.results, self.gpu, self.limit, self.profiled = results, gpu, limit, profiled
@@ -80,6 +80,9 @@ class Race:
         """A GPU's host has the cores to compile for each backbone and job at once."""
         return (contender.process, case.config.model.backbone, case.job) if self.gpu else contender.process
 
+    def _limit(self, contender: Contender) -> float:
+        return self.limit * (2 if contender.family == "ours" else 1)
+
     def _worker_for(self, contender: Contender, key: object) -> Worker:
         return self.worker(key, "benchmarks.trial" if contender.family == "ours" else "benchmarks.trainer")
 
@@ -93,7 +96,7 @@ class Race:
         for key, queue in sorted(queues.items(), key=lambda item: item[1][0][0].family != "ours"):
             contender, case = queue[0]
             try:
-                self.wait(key, None if contender.family == "ours" else start + self.limit - time.monotonic())
+                self.wait(key, start + self._limit(contender) - time.monotonic())
             except WorkerLost as error:
                 self._lost[key] = f"its rehearsal {error}"
             except TaskFailed as error:  # If that was for want of memory, it may do better alone.
@@ -108,7 +111,7 @@ class Race:
                 worker.submit(tasks.machine, case.config.train.precision)
                 self.results.describe(self.wait(key))
             worker.submit(tasks.time_contender, contender, case, floor, self.profiled)
-            result: Result = self.wait(key, None if contender.family == "ours" else self.limit)
+            result: Result = self.wait(key, self._limit(contender))
         except TaskFailed as error:
             result = Result(note=f"failed: {error}")
             # After a CUDA error, a process is of no more use.

@@ -63,8 +63,10 @@ def save_shape(folder: Path, shape: str, tokenizer: str | None) -> None:
     words.save_pretrained(folder)
     torch.manual_seed(0)
     # Drawing 435 million random numbers takes a CPU several seconds.
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"), quiet_transformers():
-        AutoModel.from_config(config).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModel.from_config(config)
+    with quiet_transformers():
+        model.save_pretrained(folder)
 
 
 def _made_up_tokenizer(config: Any) -> Any:

@@ -89,7 +89,7 @@ class Peer:
         config = AutoConfig.from_pretrained(source.name, pad_token_id=source.tokenizer.pad_token_id, **changes)
         if self.tuned:
             config.update({key: 0.0 for key, rate in config.to_dict().items() if "drop" in key and type(rate) is float})
-        options = {"dtype": compute.dtype if self.half_weights else torch.float32}
+        options: dict[str, Any] = {"dtype": compute.dtype if self.half_weights else torch.float32}
         options |= four_bit_options(compute) if adapter.kind == "qlora" else {}
         loader = flashdeberta_class() if family == "flashdeberta" else AutoModelForSequenceClassification
         model = source.read(loader, "weights", config=config, **options)

@@ -26,7 +26,10 @@ def time_contender(contender: Contender, case: Case, floor: float, profiled: boo
     left_over = torch.cuda.memory_allocated() / 2**30 if work.compute.on_gpu else 0
     try:
         result = _run(contender, work, stopwatch, profiled)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        # Stock DeBERTa's TorchScript functions raise it as a plain RuntimeError.
+        if "out of memory" not in str(error):
+            raise
         result = Result(memory=peak_memory()[0], out_of_memory=True, note="out of memory")
     if left_over > 0.25:
         result.note += f" ({left_over:.1f} GiB of the memory was left by an earlier case)"
