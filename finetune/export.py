@@ -10,6 +10,7 @@ from typing import Any
 from finetune.config.export import ExportConfig
 from finetune.console import is_main_process, say
 from finetune.errors import UserError
+from finetune.paths import user_path
 from finetune.predict.combiner import Combiner
 from finetune.predict.ensemble import FINAL
 from finetune.runs.files import atomic_folder, reading, write_json, write_text, write_yaml
@@ -34,7 +35,7 @@ finetune.predict(bundle, "test.csv", output="submission.csv"{options})
 
 def export(config: ExportConfig) -> Path:
     assert config.run is not None and config.out is not None
-    run, out = Run(config.run), Path(config.out).expanduser()
+    run, out = Run(config.run), user_path(config.out)
     runs = _needed(run)
     if not is_main_process() or _already_there(run, out, config.half):
         say(f"{out} already holds this export.")
@@ -146,7 +147,7 @@ class _Bundle:
         if "trust_code" not in self.options:
             self.options += ", trust_code=True"
         module, _, name = target.rpartition(":" if ":" in target else ".")
-        file = Path(module).expanduser() if module.endswith(".py") else _module_file(module)
+        file = user_path(module) if module.endswith(".py") else _module_file(module)
         if file is None or not file.is_file():
             raise UserError(f'The pooling class "{target}" is not found from here. Export from where it was trained.')
         if not module.endswith(".py") and {"site-packages", "dist-packages"} & set(file.parts):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 from finetune import metrics
 from finetune.config.data import Metric
 from finetune.errors import UserError
+from finetune.paths import user_path
 from finetune.runs.run import FOREIGN, Run, find_runs
 from finetune.runs.tables import predictions_of
 
@@ -95,8 +95,8 @@ def _unique_ids(frame: pd.DataFrame, id_column: str, name: str) -> pd.Index:
 
 def _without_own_result(runs: list[Run], patterns: list[str], out: str | None) -> list[Run]:
     """When the command is repeated, its globs match what it made the first time."""
-    target = Path(out).expanduser().resolve() if out else None
-    named = {Path(pattern).expanduser().resolve() for pattern in patterns}
+    target = user_path(out).resolve() if out else None
+    named = {user_path(pattern).resolve() for pattern in patterns}
     if target in named:
         raise UserError(f"out={out} is one of the runs to combine. Choose another `out`.")
 

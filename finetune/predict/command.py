@@ -14,6 +14,8 @@ from finetune.config.predict import PredictConfig
 from finetune.console import say
 from finetune.data.table import source_name
 from finetune.errors import UserError
+from finetune.model.processes import Processes
+from finetune.paths import user_path
 from finetune.predict.dispatch import Predictor, predictor_for
 from finetune.predict.inputs import CHUNK_ROWS, input_settings, read_input
 from finetune.predict.options import PredictOptions
@@ -22,14 +24,13 @@ from finetune.predict.sample import Sample
 from finetune.runs.files import atomic_file
 from finetune.runs.results import prediction_frame
 from finetune.runs.run import Run
-from finetune.training.processes import Processes
 
 _RUN_FILES = ("oof.csv", "submission.csv", "rows.parquet", "test.parquet")
 
 
 def predict(config: PredictConfig) -> Path:
     assert config.run is not None and config.output is not None
-    run, output = Run(config.run), Path(config.output).expanduser()
+    run, output = Run(config.run), user_path(config.output)
     run.require_weights()
     write = writer_for(output)
     data = input_settings(run, join=config.join, encoding=config.encoding, columns=config.columns)
@@ -91,6 +92,6 @@ def _check_output(output: Path, sources: list[Any]) -> None:
         raise UserError(f"output={output} is part of a run, which must not change. Choose another name or folder.")
     if not output.exists():
         return
-    for source in (each for source in sources for each in (source if isinstance(source, list) else [source])):
+    for source in (each for entry in sources for each in (entry if isinstance(entry, list) else [entry])):
         if isinstance(source, str) and Path(source).exists() and output.samefile(source):
             raise UserError(f"output={output} would overwrite the table {source}. Choose another output.")

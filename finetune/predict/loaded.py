@@ -12,6 +12,7 @@ import pandas as pd
 from finetune.config.train import Fast
 from finetune.errors import UserError
 from finetune.predict.dispatch import Predictor, predictor_for
+from finetune.predict.few_texts import FewTexts
 from finetune.predict.inputs import input_settings, read_input
 from finetune.predict.options import PredictOptions
 from finetune.runs.results import prediction_frame
@@ -31,6 +32,14 @@ class LoadedRun(Run):
     def _predictor(self) -> Predictor:
         return predictor_for(self, self.options)
 
+    @cached_property
+    def _few_texts(self) -> FewTexts:
+        data, predictor = self.data, self._predictor
+        columns = list(dict.fromkeys([*data.text_columns, *data.features, *predictor.numeric, *predictor.extra]))
+        if len(columns) > 1:
+            raise UserError(f"{self} reads several columns ({', '.join(columns)}). Pass a DataFrame that has them.")
+        return FewTexts(columns[0], self.data.targets)
+
     def predict(
         self, source: Any, *, join: Any = None, encoding: str = "utf-8", columns: list[str] | None = None
     ) -> pd.DataFrame:
@@ -39,9 +48,11 @@ class LoadedRun(Run):
         A DataFrame's or a Series' index is kept, so the result can be assigned to it.
         """
         predictor = self._predictor
+        if isinstance(source, list) and join is None and (rows := self._few_texts.rows(source)) is not None:
+            return self._few_texts.result(predictor.predict(rows))
         data = input_settings(self, join=join, encoding=encoding, columns=columns)
         if isinstance(source, list | tuple | np.ndarray | pd.Series):
-            source, data = self._texts_as_table(source), replace(data, id=None)
+            source, data = pd.DataFrame({self._few_texts.column: source}, copy=False), replace(data, id=None)
         elif isinstance(source, str) and not _may_be_a_table(source):
             raise UserError(f'"{source[:80]}" is not a file. To score one text, put it in a list: predict([text]).')
         data, chunks = read_input(source, data, predictor)
@@ -50,13 +61,6 @@ class LoadedRun(Run):
         if isinstance(source, pd.DataFrame):
             result.index = source.index
         return result
-
-    def _texts_as_table(self, texts: Any) -> pd.DataFrame:
-        data, predictor = self.data, self._predictor
-        needed = list(dict.fromkeys([*data.text_columns, *data.features, *predictor.numeric, *predictor.extra]))
-        if len(needed) > 1:
-            raise UserError(f"{self} reads several columns ({', '.join(needed)}). Pass a DataFrame that has them.")
-        return pd.DataFrame({needed[0]: texts}, copy=False)
 
 
 def _may_be_a_table(name: str) -> bool:

@@ -16,6 +16,7 @@ import yaml
 from filelock import FileLock
 
 from finetune.errors import UserError
+from finetune.paths import user_path
 
 _STAGE = ".finetune-partial-"
 # safetensors and tokenizers raise their own error types, which carry only the system's wording.
@@ -158,7 +159,7 @@ def file_fingerprint(path: Path) -> str:
 
 def backbone_fingerprint(name: str) -> str:
     """What stands for a backbone in an identity: a Hub name itself, or the contents of a folder's files."""
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if not folder.is_dir():
         return name
     files = sorted(each for each in folder.iterdir() if each.is_file() and not each.name.startswith("."))

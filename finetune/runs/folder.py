@@ -12,6 +12,7 @@ import pandas as pd
 from finetune.config.parse import to_dict
 from finetune.data.rows import fingerprint
 from finetune.errors import UserError
+from finetune.paths import user_path
 from finetune.runs.files import atomic_file, digest, read_yaml, remove_leftovers, write_json, write_yaml
 from finetune.runs.run import FORMAT, Run, lock, read_manifest, shown
 
@@ -93,7 +94,7 @@ def describe(
 
 
 def run_folder(out: str | None, name: str, identity: str) -> Path:
-    return (Path(out).expanduser() if out else Path("runs", f"{safe_name(name)}-{identity[:8]}")).absolute()
+    return (user_path(out) if out else Path("runs", f"{safe_name(name)}-{identity[:8]}")).absolute()
 
 
 def safe_name(name: str) -> str:

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from finetune.config.data import Data
 from finetune.errors import UserError
+from finetune.paths import user_path
 from finetune.runs import tables
 from finetune.runs.files import digest, file_fingerprint, read_json, read_yaml, reading, write_text, writing
 from finetune.runs.lineage import read_fitted
@@ -31,7 +32,7 @@ class Run:
     """Any kind of run: `train`, `rescore`, `probe`, `blend`, `stack`, or `foreign` for another program's oof.csv."""
 
     def __init__(self, path: "str | os.PathLike[str]") -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = user_path(path).absolute()
         self._cache: dict[str, tuple[tuple[int, ...], Any]] = {}
         if not is_run(self.path):
             raise UserError(_not_a_run(self.path, os.fspath(path)))
@@ -95,7 +96,7 @@ class Run:
     @property
     def complete(self) -> bool:
         if self.kind != FOREIGN:
-            return self.metrics["complete"]
+            return (self.path / "metrics.json").exists() and self.metrics["complete"]
         oof = self.require_oof()
         missing = np.isnan(tables.predictions_of(oof, self.data.targets)) & oof[self.data.targets].notna().to_numpy()
         return not missing[oof["fold"].to_numpy() >= 0].any()
@@ -298,7 +299,7 @@ def find_runs(patterns: "Iterable[str | os.PathLike[str]]") -> list[Run]:
     found: dict[Path, Run] = {}
     for pattern in map(os.fspath, patterns):
         # A folder's own name may hold brackets, so it is tried as it stands first.
-        paths = [Path(pattern).expanduser()]
+        paths = [user_path(pattern)]
         if not paths[0].exists() and glob.has_magic(pattern):
             matches = sorted(glob.glob(str(paths[0]), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute path)
             if not (paths := [Path(each) for each in matches if is_run(Path(each))]):
