@@ -121,7 +121,8 @@ def run_sample(
         if not training:
             return states
         torch.autograd.backward(states, [draw(each.shape) for each in states])
-        gradients = [each.grad.clone() for each in trained if each.grad is not None and each.dim() > 1]
+        # Some rows of each tell as much as all, and take no memory to speak of.
+        gradients = [each.grad[::16].clone() for each in trained if each.grad is not None and each.dim() > 1]
         return [*(each.detach().clone() for each in states), *gradients]
     finally:
         for each, rate in dropouts.items():

@@ -4,10 +4,8 @@ The update is bound by memory traffic. This reads and writes each tensor once, a
 with the groups that layer-wise rates make.
 """
 
-from functools import lru_cache
 from math import log
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -41,16 +39,7 @@ def _adamw(  # type: ignore[no-untyped-def]
     tl.store(gradient + at, 0.0)
 
 
-@lru_cache(maxsize=4)
-def _block_settings(groups: tuple[tuple[float, float, int], ...], device: torch.device) -> Tensor:
-    """`[blocks, 2]`: each block's rate and weight decay."""
-    rows = [torch.tensor([lr, decay]).expand(blocks, 2) for lr, decay, blocks in groups]
-    return torch.cat(rows).to(device)
-
-
 def fused_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tensor) -> None:
-    pairs = zip(optimizer.groups, optimizer.spans, strict=True)
-    groups = tuple((group.lr, group.weight_decay, (span.stop - span.start) // BLOCK) for group, span in pairs)
-    settings = _block_settings(groups, optimizer.weights.device)
+    settings = optimizer.block_settings
     state = (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.square)
     _adamw[(len(settings),)](*state, settings, optimizer.updates, divisor, skip, float(rate), **CONSTANTS, num_warps=8)

@@ -38,6 +38,11 @@ class Optimizer:
             end = _round_up(end, BLOCK)
             self.spans.append(slice(start, end))
 
+        # [blocks, 2]: each block's rate and weight decay.
+        blocks = torch.tensor([(span.stop - span.start) // BLOCK for span in self.spans])
+        settings = torch.tensor([(group.lr, group.weight_decay) for group in groups], dtype=torch.float32)
+        self.block_settings = settings.repeat_interleave(blocks, 0).to(compute.device)
+
         self.weights = torch.zeros(end, device=compute.device)
         for parameter, place in places:
             parameter.data = self.weights[place].view_as(parameter).copy_(parameter.data)
