@@ -34,7 +34,9 @@ def compose(command: str, overrides: Sequence[str] = (), *, config_dir: Location
     from finetune.compose import settings
 
     found = find_command(command)
-    short = setting_types(Data) if "data" in setting_types(found.settings) else {}
+    top = setting_types(found.settings)
+    # `train` is the table here. The section of that name is set through dotted keys.
+    short = setting_types(Data).keys() - (top.keys() - {"train"}) if "data" in top else set()
     named = {f"data.{key}" if key in short else key: value for key, value in values.items()}
     arguments = [overrides] if isinstance(overrides, str) else overrides
     return settings.compose(found, arguments, named, [] if config_dir is None else [fspath(config_dir)])

@@ -63,7 +63,7 @@ def hydra_errors() -> Iterator[None]:
     """Report a fault in a YAML file or an override as the user's, without Hydra's list of search paths."""
     try:
         yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         parts = (str(each).partition("\nConfig search path:")[0].strip() for each in (error, error.__cause__) if each)
         raise UserError("\n".join(filter(None, parts))) from error
 
@@ -114,7 +114,7 @@ def _files(
         if file is None or name.startswith("hydra/") or default.primary:
             continue
         group = name.partition("/")[0]
-        if package == group and group not in setting_types(command.settings):
+        if package == group and group not in (*_SELECTORS, *setting_types(command.settings)):
             raise UserError(f"{name}.yaml must start with this line: # @package _global_")
         values: Any = OmegaConf.to_container(file.config)
         if not isinstance(values, dict):

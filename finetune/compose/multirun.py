@@ -122,7 +122,7 @@ def _hydra_config(
     """Hydra's own settings, from the command line and from the recipe."""
     groups = []
     for key, raw in map(split_argument, [*arguments, *for_hydra]):
-        if key.startswith("hydra.sweep."):
+        if key.startswith(("hydra.sweep.", "hydra.run.")):
             raise UserError(f"{key} does nothing: `out` is the trials' parent folder. Set that.")
         if raw and is_group(command, key, config_dirs) and len(split_items(raw)) == 1:
             folder = command.groups.get(key, key)
@@ -135,8 +135,14 @@ def _hydra_config(
                 hint = f"Install it with: pip install {package}" if package else suggest(raw, options)
                 raise UserError(f"There is no {key}={raw}. {hint}")
     setup_globals()
+    values = [each for each in for_hydra if each.startswith("hydra.")]
     with hydra_errors():
-        config = loader.load_configuration(primary_config(command), [*groups, *for_hydra], RunMode.RUN)
+        groups += [each for each in for_hydra if each not in values]
+        config = loader.load_configuration(primary_config(command), groups, RunMode.RUN)
+        for key, _ in map(split_argument, values):
+            _check_key(config, key)
+        if values:
+            config = loader.load_configuration(primary_config(command), [*groups, *values], RunMode.RUN)
     choices = config.hydra.runtime.choices
     if choices["hydra/sweeper"] not in ("basic", "optuna"):
         raise UserError(f"hydra/sweeper={choices['hydra/sweeper']} is not supported. Use basic or optuna.")
@@ -148,6 +154,15 @@ def _hydra_config(
     return OmegaConf.masked_copy(config, "hydra")
 
 
+def _check_key(config: DictConfig, key: str) -> None:
+    section, _, name = key.rpartition(".")
+    known = OmegaConf.select(config, section)
+    if isinstance(known, DictConfig) and name not in known.keys():  # noqa: SIM118 (`in` skips an unset value)
+        group = {"hydra.sweeper": "hydra/sweeper", "hydra.launcher": "hydra/launcher"}.get(section)
+        under = f" with {group}={config.hydra.runtime.choices[group]}" if group else ""
+        raise UserError(f'There is no setting "{key}"{under}. {suggest(name, map(str, known.keys()))}')
+
+
 def _subject(config: Any, space: Space) -> dict[str, Any]:
     """Reading the table here also reports a fault in it once, and not in every trial."""
     from finetune.runs.folder import describe, flatten
@@ -155,6 +170,8 @@ def _subject(config: Any, space: Space) -> dict[str, Any]:
     from finetune.runs.run import Run
 
     if not hasattr(config, "data"):
+        if config.run is None:
+            raise UserError("run is not set. Name the finished run to score again: run=runs/base")
         source = Run(config.run)
         facts = flatten(to_dict(config, identity_only=True)) | {"metric": source.metric, "run": source.fingerprint}
     elif any(key.startswith(("data.", "cv.")) for key in space):

@@ -36,7 +36,7 @@ def compose(
 
         for layer in load_layers(command, choices, config_dirs):
             try:
-                keys = {".".join(key) for name, item in layer.values.items() for key, _ in leaves(cls, name, item)}
+                keys = {".".join(key) for name, item in layer.values.items() for key, _ in leaves(cls, str(name), item)}
             except UserError as error:
                 raise UserError(f"{layer.name}.yaml: {error}") from None
             given |= keys if layer.own else set()
@@ -174,4 +174,4 @@ def _interpolate(tree: dict[str, Any], settings: dict[Key, Any], references: set
     for key, value in settings.items():
         _put(tree, key, value if key in references else literal(value))
     with hydra_errors():
-        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)

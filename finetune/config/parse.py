@@ -7,11 +7,11 @@ from dataclasses import Field, fields, is_dataclass
 from difflib import get_close_matches
 from functools import cache
 from numbers import Integral, Real
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from finetune.errors import UserError, suggest
+from finetune.paths import user_path
 
 Config = TypeVar("Config")
 
@@ -90,6 +90,7 @@ def unknown_key(cls: type, key: str) -> UserError:
 
     nearest = (
         named([name])
+        or ([] if section else get_close_matches(name, list(setting_types(cls)), 1, 0.8))
         or named(get_close_matches(name, [each.rpartition(".")[2] for each in known], 1, 0.7), section)
         or get_close_matches(key, known, 1, 0.8)
     )
@@ -121,7 +122,7 @@ def _convert(value: Any, kind: Any, key: str, root: type) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str) and value.startswith("~/"):  # Only some shells expand it after `=`.
-        value = str(Path(value).expanduser())
+        value = str(user_path(value))
     if kind is Any:
         return [_convert(each, Any, key, root) for each in value] if isinstance(value, list | tuple) else value
     if is_section(kind):

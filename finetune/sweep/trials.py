@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 from finetune.config.train import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
+from finetune.model.processes import Processes
 from finetune.runs.run import Run, is_run
 from finetune.sweep import records
 from finetune.sweep.plan import Compose, Trial, plan_trial
 from finetune.sweep.records import Record
 from finetune.sweep.space import Point, Space
-from finetune.training.processes import Processes
 
 T = TypeVar("T")
 
