@@ -15,9 +15,9 @@ from finetune.model.graphs import GraphedStack
 from finetune.model.packed import Backbone, PackedBackbone
 from finetune.model.self_check import try_path
 
-# Compiling takes about half a minute. It repays that after this many tokens x layers x width, in training;
-# a pass without gradients saves a third as much, but compiles in less time.
-_REPAYS_COMPILING = {True: 2e11, False: 4e11}
+# Compiling takes about 20 s and saves about an eighth of a step. That is repaid after this many
+# tokens x layers x width: 16 million tokens of a large model.
+_REPAYS_COMPILING = 4e11
 # Below this, prediction is over before a kernel has been built and checked.
 _REPAYS_FUSING = 2e8
 
@@ -45,7 +45,7 @@ def speed_up(backbone: Backbone, compute: Compute, tokens: int, typical: int = 8
     if (
         backbone.call_layer is backbone.apply_layer
         and not quantized
-        and (compute.fast == "on" or work >= _REPAYS_COMPILING[training])
+        and (compute.fast == "on" or work >= _REPAYS_COMPILING)
     ):
         # The compiler tunes its kernels for the first size that it sees.
         sample = partial(run_sample, backbone, compute, min(typical, 8192), start, layers)
