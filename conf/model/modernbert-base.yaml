@@ -4,4 +4,3 @@ model:
 train:
   lr: 5.0e-5
   layer_decay: 0.9
-  head_lr: 1.0e-4
