@@ -1,5 +1,6 @@
 """Choosing and checking a backbone's fast paths: fused attention, compiled layers and CUDA graphs."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -29,28 +30,24 @@ def speed_up(backbone: Backbone, compute: Compute, tokens: int, typical: int = 8
     """
     if compute.fast == "off" or not compute.on_gpu or not isinstance(backbone, PackedBackbone):
         return []
-    training = backbone.training
-    work = tokens * (backbone.source.depth - start) * backbone.source.width
-    if compute.fast == "auto" and not training and work < _REPAYS_FUSING:
-        return []
-    layers = [min(start + 2, backbone.source.depth)]
-    if not backbone.fused:
+    source, tried = backbone.source, backbone.tried
+    work = math.inf if compute.fast == "on" else tokens * (source.depth - start) * source.width
+
+    def attempt(name: str, attribute: str, fast: object, size: int) -> None:
+        sample = partial(run_sample, backbone, compute, size, start, [min(start + 2, source.depth)])
+        tried[name] = try_path(name, backbone, attribute, fast, sample, compute.dtype)
+
+    if "fused attention" not in tried and (backbone.training or work >= _REPAYS_FUSING):
         if reason := _why_not_fused(backbone, compute):
             say(f"Not using fused attention: {reason}.")
-            return []
-        sample = partial(run_sample, backbone, compute, 700, start, layers)
-        if not try_path("fused attention", backbone, "fused", True, sample, compute.dtype):
-            return []
+            tried["fused attention"] = False
+        else:
+            attempt("fused attention", "fused", True, 700)
     quantized = getattr(backbone.model, "is_quantized", False)  # bitsandbytes' layers break the graph.
-    if (
-        backbone.call_layer is backbone.apply_layer
-        and not quantized
-        and (compute.fast == "on" or work >= _REPAYS_COMPILING)
-    ):
+    if "compiled layers" not in tried and backbone.fused and not quantized and work >= _REPAYS_COMPILING:
         # The compiler tunes its kernels for the first size that it sees.
-        sample = partial(run_sample, backbone, compute, min(typical, 8192), start, layers)
-        try_path("compiled layers", backbone, "call_layer", compile_layer(backbone.apply_layer), sample, compute.dtype)
-    return ["fused attention", *([] if backbone.call_layer is backbone.apply_layer else ["compiled layers"])]
+        attempt("compiled layers", "call_layer", compile_layer(backbone.apply_layer), min(typical, 8192))
+    return [name for name, passed in tried.items() if passed]
 
 
 def capture_graphs(

@@ -56,6 +56,7 @@ class PackedBackbone(Backbone):
 
     def __init__(self, model: Any, source: BackboneSource) -> None:
         super().__init__(model, source)
+        self.tried: dict[str, bool] = {}  # Each fast path is checked once.
         self.fused = False
         self.checkpointing = False
         self.call_layer: Callable[..., Tensor] = self.apply_layer
