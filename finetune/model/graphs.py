@@ -100,12 +100,9 @@ class GraphedStack:
                     output[:bucket] = each.detach()
             with self._capturing(graphs.backward):
                 to_input, *to_parameters = self._backward(hidden, states, bucket)
-                pairs = [
-                    (each.grad, new)
-                    for each, new in zip(self.parameters, to_parameters, strict=True)
-                    if new is not None
-                ]
-                torch._foreach_add_([grad for grad, _ in pairs], [new for _, new in pairs])
+                totals: list[Any] = [each.grad for each in self.parameters]
+                used = [index for index, each in enumerate(to_parameters) if each is not None]
+                torch._foreach_add_([totals[index] for index in used], [to_parameters[index] for index in used])
                 self.hidden[:bucket] = to_input
         torch.cuda.synchronize(self.compute.device)
         return graphs

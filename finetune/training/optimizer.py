@@ -106,9 +106,11 @@ class Optimizer:
 def plain_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tensor) -> None:
     found_inf = skip.float()
     for group, span in zip(optimizer.groups, optimizer.spans, strict=True):
-        tensors = ([each[span]] for each in (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.square))
         adamw(
-            *tensors,
+            [optimizer.weights[span]],
+            [optimizer.gradient[span]],
+            [optimizer.mean[span]],
+            [optimizer.square[span]],
             [],
             [optimizer.updates.clone()],
             fused=True,
