@@ -21,6 +21,7 @@ from finetune.config.parse import to_dict
 from finetune.config.probe import Embed
 from finetune.data.rows import fingerprint
 from finetune.errors import UserError
+from finetune.paths import user_path
 from finetune.runs.files import atomic_file, digest, read_json, write_json
 
 # Raised when the same texts and settings come to give other embeddings.
@@ -29,7 +30,7 @@ _VERSION = 1
 
 def cache_folder(settings: Embed) -> Path:
     if folder := settings.cache or os.environ.get("FINETUNE_EMBEDDINGS"):
-        return Path(folder).expanduser()
+        return user_path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "finetune", "embeddings")
 
 
@@ -49,7 +50,11 @@ class EmbeddingCache:
         return None
 
     def write_shape(self, depth: int, width: int) -> None:
-        write_json(self.folder / "backbone.json", {"name": self.name, "depth": depth, "width": width})
+        """The first write, before anything is computed, so it is where a cache that cannot be written shows."""
+        try:
+            write_json(self.folder / "backbone.json", {"name": self.name, "depth": depth, "width": width})
+        except UserError as error:
+            raise UserError(f"{error} This is the cache of embeddings, which embed.cache places.") from error
 
     def read(self, rows: pd.DataFrame, layers: Sequence[int]) -> list[np.ndarray] | None:
         """[rows, spans, width] for each pooling of each layer, or None if any is missing or damaged."""

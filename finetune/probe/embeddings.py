@@ -74,7 +74,7 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
     from rich.progress import Progress
 
     terminal, last_line = get_console().is_terminal, time.monotonic()
-    with Progress(transient=True, disable=not terminal) as bar:
+    with Progress(transient=True, disable=not terminal, speed_estimate_period=600) as bar:
         task = bar.add_task("Embedding", total=total)
 
         def advance(tokens: int) -> None:

@@ -45,7 +45,7 @@ class Scorer(nn.Module):
         """Adam with an L2 penalty on the weights that read the embeddings. AdamW's decay left them overconfident."""
         penalised = [layer.weight for layer in (*self.hidden, self.score)]
         free = [each for each in self.parameters() if all(each is not weight for weight in penalised)]
-        groups = [{"params": penalised, "weight_decay": settings.weight_decay}, {"params": free}]
+        groups: list[dict] = [{"params": penalised, "weight_decay": settings.weight_decay}, {"params": free}]
         return torch.optim.Adam(groups, settings.lr, fused=True)
 
 

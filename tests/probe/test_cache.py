@@ -41,7 +41,7 @@ def test_whatever_changes_the_embeddings_misses_the_cache(tmp_path, backbone, co
     variants = [
         {},
         {"embed.layers": [1]},
-        {"embed.pooling": ["last"]},
+        {"embed.pooling": "last"},
         {"embed.max_length": 6},
         {"embed.precision": "bf16"},
         {"embed.spans": SPANS},

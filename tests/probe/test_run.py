@@ -154,6 +154,7 @@ def test_a_backbone_may_move_but_not_change(tmp_path, backbone):
         ({"embed.layers": [4]}, "this backbone has 3 layers"),
         ({"embed.layers": [3, -1]}, "names a layer twice"),
         ({"model.backbone": "/no/such/backbone"}, "Could not read the config"),
+        ({"embed.cache": f"{__file__}/cache"}, "Cannot write .* embed.cache"),
         ({"metric": "accuracy"}, "needs labels of 0 or 1"),
         ({"data.weight": "weight", "cv.group": "topic", "cv.folds": 4}, r'outside fold \d with a label for "score"'),
         ({"head.kind": "svr"}, "SVR takes at most 20 training rows"),
