@@ -18,8 +18,9 @@ from finetune.errors import UserError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        _run(list(sys.argv[1:] if arguments is None else arguments))
+        _run(words)
     except UserError as error:
         # Under a launcher, the rank that fails first ends the others, so each must speak for itself.
         rank = "" if is_main_process() else f" in process {os.environ['RANK']}"
@@ -27,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         if is_main_process():
-            print("\nInterrupted. The same command carries on from what was saved.", file=sys.stderr)
+            resumes = words[:1] == ["train"] or "-m" in words
+            print("\nInterrupted." + " The same command carries on from what was saved." * resumes, file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # As in `finetune train --help | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -58,6 +58,12 @@ def test_a_mistake_is_one_message_and_writes_nothing(arguments, message, capsys,
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_list_without_brackets_gets_a_hint(tmp_path, capsys):
+    tiny.table(4).to_csv(tmp_path / "a.csv", index=False)
+    assert cli.main(["train", f"data.train={tmp_path}/a.csv", "data.text=text", "data.targets=score,size"]) == 1
+    assert "[score,size]" in capsys.readouterr().err
+
+
 def test_show_config(capsys):
     assert cli.main(["train", "--show-config", *DATA, "adapter=lora"]) == 0
     assert yaml.safe_load(capsys.readouterr().out)["adapter"]["kind"] == "lora"
@@ -75,7 +81,7 @@ def test_an_interruption_ends_quietly(monkeypatch, capsys):
 def test_awkward_names_from_end_to_end(backbone, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     file, out, names = (
-        "my data, [v=2] ${x} 评.csv",
+        "~my data, [v=2] ${x} 评.csv",
         "1e5",
         {"text": "Text (en, de)", "score": "评分 [0-5]", "size": "007"},
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -22,11 +22,14 @@ from finetune.compose.groups import hydra_errors, primary_config, search_path
 from finetune.compose.ranges import split_swept
 from finetune.compose.settings import compose, is_group
 from finetune.compose.values import split_argument, split_items
-from finetune.config.parse import to_dict
 from finetune.console import say
 from finetune.errors import UserError, suggest
 from finetune.sweep.plan import Trial, check_points, state_disk_space
-from finetune.sweep.space import Point, Space, corners, grid
+from finetune.sweep.space import Point, corners, grid
+
+if TYPE_CHECKING:
+    from finetune.sweep.records import Record
+    from finetune.sweep.trials import Sweep
 
 _PLUGINS = {"joblib": "hydra-joblib-launcher", "submitit": "hydra-submitit-launcher"}
 
@@ -45,14 +48,14 @@ class _Loader(ConfigLoaderImpl):
 class Task:
     """What a launcher calls for each job, in this process or in another."""
 
-    sweep: Any
+    sweep: "Sweep"
     trials: list[Trial]
 
-    def __call__(self, config: DictConfig) -> Any:
+    def __call__(self, config: DictConfig) -> "Record":
         return self.sweep.run(dict(argument.split("=", 1) for argument in json.loads(config.point)))
 
 
-def launch(launcher: Launcher, points: Sequence[Point], first: int = 0) -> list[Any]:
+def launch(launcher: Launcher, points: Sequence[Point], first: int = 0) -> "list[Record]":
     """The record of each point's trial."""
     try:
         jobs = launcher.launch([[f"{key}={value}" for key, value in point.items()] for point in points], first)
@@ -79,39 +82,29 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
     trials = check_points(composer, fixed, corners(space) if searching else grid(space))
 
     # Everything above is quick, so that a mistyped setting is reported at once.
-    from finetune.runs.files import digest
-    from finetune.runs.run import is_run, shown
+    from finetune.runs.run import shown
     from finetune.sweep.summary import summarise
-    from finetune.sweep.trials import Sweep, on_main
+    from finetune.sweep.trials import on_main, open_sweep
 
-    first = next(trial.config for trial in trials if trial.config is not None)
-    key = digest([command.name, searching, sorted(each for each in arguments if not each.startswith("out="))])[:8]
-    folder = Path(first.out or f"runs/sweep-{key}").absolute()
-    if is_run(folder) or folder.is_file():
-        raise UserError(f"Under -m, `out` is the trials' parent folder, and {shown(folder)} is taken. Choose another.")
     words = ["finetune", command.name, *(word for each in config_dirs for word in ("--config-dir", shown(Path(each))))]
-    subject = on_main(lambda: _subject(first, space))
-    sweep = Sweep(words, command.function, composer, fixed, space, folder, "search" if searching else key, subject)
+    sweep = open_sweep(words, command.function, composer, fixed, space, trials, searching=searching)
     # Launchers keep their logs here. Hydra cannot hold a path with `${` in it.
-    hydra.hydra.sweep.dir = next(str(each) for each in (folder, *folder.parents) if "${" not in str(each))
-    count = hydra.hydra.sweeper.n_trials if searching else len(trials)
+    hydra.hydra.sweep.dir = next(str(each) for each in (sweep.folder, *sweep.folder.parents) if "${" not in str(each))
     context = HydraContext(config_loader=loader, callbacks=Callbacks(hydra))
-    plugin: dict[str, Any] = {"hydra_context": context, "task_function": Task(sweep, trials), "config": hydra}
+    plugins = Plugins.instance()
     with hydra_errors():
-        runner: Any = (
-            Plugins.instance().instantiate_sweeper if searching else Plugins.instance().instantiate_launcher
-        )(**plugin)
-    say(f"{count} trials, in {shown(folder)}.")
-    on_main(lambda: state_disk_space(trials, count, folder))
+        instantiate = plugins.instantiate_sweeper if searching else plugins.instantiate_launcher
+        runner: Any = instantiate(hydra_context=context, task_function=Task(sweep, trials), config=hydra)
+    count = hydra.hydra.sweeper.n_trials if searching else len(trials)
+    say(f"{count} trial{'s' * (count > 1)}, in {shown(sweep.folder)}.")
+    on_main(lambda: state_disk_space(trials, count, sweep.folder))
     context.callbacks.on_multirun_start(config=hydra, config_name=primary_config(command))
     if searching:
         records = runner.sweep(arguments)
     else:
         points = on_main(lambda: [trial.point for trial in trials])  # shuffle() gives each process its own order.
         size = hydra.hydra.sweeper.max_batch_size or count
-        records = [
-            each for start in range(0, count, size) for each in launch(runner, points[start : start + size], start)
-        ]
+        records = [each for at in range(0, count, size) for each in launch(runner, points[at : at + size], at)]
     context.callbacks.on_multirun_end(config=hydra, config_name=primary_config(command))
     on_main(lambda: summarise(sweep, records))
 
@@ -161,22 +154,3 @@ def _check_key(config: DictConfig, key: str) -> None:
         group = {"hydra.sweeper": "hydra/sweeper", "hydra.launcher": "hydra/launcher"}.get(section)
         under = f" with {group}={config.hydra.runtime.choices[group]}" if group else ""
         raise UserError(f'There is no setting "{key}"{under}. {suggest(name, map(str, known.keys()))}')
-
-
-def _subject(config: Any, space: Space) -> dict[str, Any]:
-    """Reading the table here also reports a fault in it once, and not in every trial."""
-    from finetune.runs.folder import describe, flatten
-    from finetune.runs.prepare import prepare_rows
-    from finetune.runs.run import Run
-
-    if not hasattr(config, "data"):
-        if config.run is None:
-            raise UserError("run is not set. Name the finished run to score again: run=runs/base")
-        source = Run(config.run)
-        facts = flatten(to_dict(config, identity_only=True)) | {"metric": source.metric, "run": source.fingerprint}
-    elif any(key.startswith(("data.", "cv.")) for key in space):
-        facts = flatten(to_dict(config, identity_only=True))
-    else:
-        facts = describe(config, *prepare_rows(config.data, config.cv))
-    backbone = {"model.backbone": config.model.backbone} if hasattr(config, "model") else {}
-    return json.loads(json.dumps(facts | backbone | {key: repr(values) for key, values in space.items()}))

@@ -65,7 +65,7 @@ def is_group(command: Command, key: str, config_dirs: Sequence[str]) -> bool:
 
 
 def group_options(group: str, config_dirs: Sequence[str]) -> list[str]:
-    return sorted({file.stem for folder in (SHIPPED, *config_dirs) for file in Path(folder, group).glob("*.yaml")})
+    return sorted({file.stem for folder in (str(SHIPPED), *config_dirs) for file in Path(folder, group).glob("*.yaml")})
 
 
 def _check_input(config: Any) -> None:

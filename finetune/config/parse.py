@@ -102,7 +102,7 @@ def unknown_key(cls: type, key: str) -> UserError:
     return UserError(f'There is no setting "{key}". {hint}')
 
 
-def _section(cls: type[Config], mapping: Any, prefix: str, root: type) -> Config:
+def _section(cls: type, mapping: Any, prefix: str, root: type) -> Any:
     types, collector = setting_types(cls), other_keys(cls)
     if not isinstance(mapping, Mapping):
         example = f"{prefix}{next(dotted_keys(cls))}"
@@ -111,7 +111,7 @@ def _section(cls: type[Config], mapping: Any, prefix: str, root: type) -> Config
     if others and not collector:
         raise unknown_key(root, prefix + next(iter(others)))
     values: dict[str, Any] = {collector: others} if collector else {}
-    for each in fields(cls):  # type: ignore[arg-type]
+    for each in fields(cls):
         if each.name in types and each.name in mapping:
             values[each.name] = _convert(mapping[each.name], types[each.name], prefix + each.name, root)
             _check_limits(values[each.name], each, prefix + each.name)
@@ -186,7 +186,6 @@ def _plain(value: Any, identity_only: bool) -> Any:
         return os.fspath(value)
     if value is None or isinstance(value, bool):
         return value
-    for kind, plain in ((str, str), (Integral, int), (Real, float)):
-        if isinstance(value, kind):
-            return plain(value)
-    return f"<{type(value).__name__} in memory>"
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return str(value) if isinstance(value, str) else f"<{type(value).__name__} in memory>"

@@ -63,7 +63,7 @@ def _data_conflicts(data: Data) -> Conflicts:
     for key, names in {"text": data.text, "targets": data.targets, "features": data.features}.items():
         repeated = [name for name in names if names.count(name) > 1]
         yield bool(repeated), f'data.{key} names "{"".join(repeated[:1])}" twice. List each column once.'
-    inputs = {"the text": data.text_columns, "data.features": data.features, "data.id": [data.id]}
+    inputs = {"the text": data.text_columns, "data.features": data.features, "data.id": [data.id] if data.id else []}
     for role, columns in inputs.items():
         for name in data.targets:
             yield name in columns, f'"{name}" is in both data.targets and {role}. Take it out of one of them.'

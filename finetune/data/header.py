@@ -13,7 +13,10 @@ HEADER_ROWS = 100
 class MissingColumn(UserError):
     def __init__(self, table: str, column: str, header: Iterable[str], advice: str = "") -> None:
         self.column, self.header = column, [name.strip()[:80] for name in header if name.strip()]
-        super().__init__(f'{table} has no column "{column}". {suggest(column, self.header)} {advice}'.strip())
+        hint = suggest(column, self.header)
+        if "," in column and all(name.strip() in self.header for name in column.split(",")):
+            hint = f"To name several, put them in brackets: [{column}]."
+        super().__init__(f'{table} has no column "{column}". {hint} {advice}'.strip())
 
 
 def plain_name(name: str) -> str:

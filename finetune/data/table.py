@@ -14,6 +14,7 @@ from finetune.data.header import Wanted
 from finetune.data.textfiles import find_layout, read_delimited, read_json
 from finetune.data.workbook import read_workbook
 from finetune.errors import UserError, suggest
+from finetune.paths import user_path
 
 WORKBOOKS = (".xlsx", ".xlsm")
 UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".7z", ".pkl", ".pickle", ".feather", ".arrow")
@@ -48,7 +49,7 @@ def column_names(path: str | Path, known: Iterable[str] = ("fold",)) -> list[str
 
 
 def _read_path(source: Any, wanted: Wanted, size: int) -> Iterator[Piece]:
-    path, sheet = Path(source).expanduser(), None
+    path, sheet = user_path(source), None
     if not path.exists() and (parts := str(path).rpartition("#"))[0].lower().endswith(WORKBOOKS):
         path, sheet = Path(parts[0]), parts[2]
     if not path.exists():

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 import optuna
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from finetune.config.fields import limits
@@ -101,7 +102,7 @@ class _Study:
             ) from None
         self.storage = optuna.storages.RDBStorage(f"sqlite:///{quote(str(path))}")
         held.callback(self.storage.engine.dispose)
-        direction = "maximize" if higher_is_better(sweep.subject["metric"]) else "minimize"
+        direction = StudyDirection.MAXIMIZE if higher_is_better(sweep.subject["metric"]) else StudyDirection.MINIMIZE
         self.study = optuna.create_study(
             storage=self.storage, study_name="finetune", direction=direction, load_if_exists=True
         )
@@ -141,7 +142,7 @@ class _Study:
         point = {}
         for key, each in self.sweep.space.items():
             if isinstance(each, Choices):
-                point[key] = trial.suggest_categorical(key, each.values)
+                point[key] = trial.suggest_categorical(key, sorted(each.values))
             elif each.whole:
                 bounds = int(each.low), int(each.high)
                 point[key] = each.typed(trial.suggest_int(key, *bounds, step=int(each.step or 1), log=each.log))

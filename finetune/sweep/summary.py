@@ -36,15 +36,15 @@ def summarise(sweep: Sweep, records: Sequence[Record]) -> None:
         | {"seconds": None if record.seconds is None else round(record.seconds), "error": record.error}
         for record in ranked
     ]
+    failed = [record for record in ranked if record.status == "failed"]
+    if len(failed) == len(ranked):  # An earlier sweep's table in this folder is worth more than this one's.
+        raise UserError(f"Every trial failed. The first said: {failed[0].error}")
     with atomic_file(sweep.folder / "sweep.csv") as temporary:
         write_csv(pd.DataFrame(rows).astype({"seconds": "Int64"}), temporary)
     columns = ["rank", "metric", "cv", *keys, "status", "seconds", "run"]
     show_table(columns, [[row[name] for name in columns] for row in rows])
     if any(record.status == "pruned" for record in ranked):
         say("A pruned trial's score covers its first folds only.")
-    failed = [record for record in ranked if record.status == "failed"]
-    if len(failed) == len(ranked):
-        raise UserError(f"Every trial failed. The first said: {failed[0].error}")
     for record in failed:
         more = f" (traceback in {shown(sweep.ledger / record.name)}.json)" if record.traceback else ""
         say(f"{record.name} failed{more}: {record.error}")

@@ -14,11 +14,13 @@ from finetune.config.train import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.model.processes import Processes
-from finetune.runs.run import Run, is_run
+from finetune.runs.files import digest
+from finetune.runs.run import Run, is_run, shown
 from finetune.sweep import records
 from finetune.sweep.plan import Compose, Trial, plan_trial
 from finetune.sweep.records import Record
 from finetune.sweep.space import Point, Space
+from finetune.sweep.subject import describe_subject
 
 T = TypeVar("T")
 
@@ -113,6 +115,26 @@ class Sweep:
             places[record.metric] = places.get(record.metric, 0) + 1
             if not record.ranked or places[record.metric] > keep:
                 Run(path).drop_weights()
+
+
+def open_sweep(
+    command: list[str],
+    function: Callable[..., Any],
+    compose: Compose,
+    fixed: list[str],
+    space: Space,
+    trials: Sequence[Trial],
+    *,
+    searching: bool,
+) -> Sweep:
+    """The sweep that these trials belong to. Nothing is written yet."""
+    first = next(trial.config for trial in trials if trial.config is not None)
+    subject = on_main(lambda: describe_subject(first, space))
+    key = digest([searching, subject])[:8]
+    folder = Path(first.out or f"runs/sweep-{key}").absolute()
+    if is_run(folder) or folder.is_file():
+        raise UserError(f"Under -m, `out` is the trials' parent folder, and {shown(folder)} is taken. Choose another.")
+    return Sweep(command, function, compose, fixed, space, folder, "search" if searching else key, subject)
 
 
 def on_main(function: Callable[[], T]) -> T:

@@ -40,9 +40,15 @@ def test_failures_are_recorded_and_tried_again_next_time(sweep, folds_trained, c
     assert folds_trained == [(table["run"][2], "fold-1"), (table["run"][2], "fold-2")]
 
 
-def test_a_sweep_with_no_success_fails(sweep, capsys):
-    sweep("seed=0,1", "pooling.layers=[99]", status=1)
-    assert "Every trial failed" in capsys.readouterr().err
+def test_changed_data_fails_every_trial_and_changes_no_result(sweep, capsys):
+    def results():
+        return {path: path.read_bytes() for path in Path("out").rglob("*.csv")}
+
+    sweep("seed=0,1", "cv.only=0")
+    before = results()
+    tiny.table(24, seed=1).to_csv("train.csv", index=False)
+    sweep("seed=0,1", "cv.only=0", status=1)
+    assert "Every trial failed" in capsys.readouterr().err and results() == before
 
 
 def test_an_interrupted_or_widened_sweep_trains_only_what_is_missing(sweep, folds_trained):
