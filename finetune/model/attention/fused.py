@@ -18,6 +18,7 @@ def supports(head_size: int, dtype: torch.dtype, device: torch.device | str) -> 
         head_size in HEAD_SIZES
         and dtype in (torch.bfloat16, torch.float16)
         and torch.device(device).type == "cuda"
+        and torch.cuda.is_available()
         and torch.version.hip is None
         and torch.cuda.get_device_capability(device) >= (8, 0)
         and find_spec("triton") is not None
@@ -39,8 +40,12 @@ def fused_attention(
     buckets: from `distance_buckets`. bounds: `[sequences + 1]` int32 cumulative lengths, from 0 to `tokens`; a
     sequence may be empty. Only the device reads them, so they may change between a CUDA graph's replays.
     """
+    if bounds.dtype != torch.int32 or buckets.dtype != torch.int32:
+        raise TypeError(f"bounds and buckets must be int32, not {bounds.dtype} and {buckets.dtype}.")
     key, value, pos_key, pos_query = (each.to(query.dtype) for each in (key, value, pos_key, pos_query))
-    output: Tensor = _forward(query, key, value, pos_key, pos_query, buckets, bounds, scale)[0]
+    output: Tensor = _forward(query, key, value, pos_key, pos_query, buckets.contiguous(), bounds.contiguous(), scale)[
+        0
+    ]
     return output
 
 

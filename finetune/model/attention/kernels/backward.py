@@ -3,10 +3,13 @@
 Each recomputes its scores, so token gradients need no atomic additions. Only the tables' gradients do.
 """
 
+# Triton reads annotations as part of a kernel's signature, so only constants carry them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
-from finetune.model.attention.kernels.skew import TILE, as_words, pack, unpack, unskew
+from finetune.model.attention.kernels.skew import TILE, pack, unpack, unskew
 from finetune.model.attention.kernels.tables import add_to_block
 from finetune.model.attention.kernels.tiles import (
     LOG2_E,
@@ -16,7 +19,9 @@ from finetune.model.attention.kernels.tiles import (
     inside,
     load_block,
     load_tile,
+    load_window,
     near_scores,
+    other_term,
     places,
     read_plan,
     store_tile,
@@ -31,140 +36,114 @@ def attend_backward(
     value, value_stride, value_head_stride,
     grad, grad_stride, grad_head_stride,
     tables, plan, log_sums, centres, query_grad, key_grad, value_grad, table_grads, tokens, scale,
-    heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr, WIDE: tl.constexpr = 1, ROLE: tl.constexpr = 2, PACKED: tl.constexpr = 1, ORDER: tl.constexpr = 0,
+    heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0) % heads
-    if ROLE == 2:
-        start, length, tile = read_plan(plan, tl.program_id(0) // (2 * heads))
-        role = tl.program_id(0) // heads % 2
-    else:
-        start, length, tile = read_plan(plan, tl.program_id(0) // heads)
-        role: tl.constexpr = ROLE
+    start, length, tile = read_plan(plan, tl.program_id(0) // (2 * heads))
     if length == 0:
         return
-    query += start * query_stride + head * query_head_stride
-    key += start * key_stride + head * key_head_stride
-    value += start * value_stride + head * value_head_stride
-    grad += start * grad_stride + head * grad_head_stride
-    log_sums += head * tokens.to(tl.int64) + start
-    centres += head * tokens.to(tl.int64) + start
+    queries = (query + start * query_stride + head * query_head_stride, query_stride)
+    keys = (key + start * key_stride + head * key_head_stride, key_stride)
+    values = (value + start * value_stride + head * value_head_stride, value_stride)
+    grads = (grad + start * grad_stride + head * grad_head_stride, grad_stride)
+    terms = tl.where(tl.arange(0, 2)[None, :] == 0, log_sums, centres) + (head * tokens.to(tl.int64) + start)
     text = (start * heads + head) * size
-    if role == 0:
+    if tl.program_id(0) // heads % 2 == 0:
         _walk(
-            key, key_stride, value, value_stride, query, query_stride, grad, grad_stride,
-            tables, log_sums, centres, key_grad + text, value_grad + text, table_grads,
-            scale, head, tile, length, heads, size, near, 1, WIDE, PACKED, ORDER,
+            keys, values, queries, grads, terms, tables, key_grad + text, value_grad + text, table_grads,
+            scale, head, tile, length, heads, size, near, side=1,
         )  # fmt: skip
     else:
         _walk(
-            query, query_stride, grad, grad_stride, key, key_stride, value, value_stride,
-            tables, log_sums, centres, query_grad + text, None, table_grads,
-            scale, head, tile, length, heads, size, near, 0, WIDE, PACKED, ORDER,
+            queries, grads, keys, values, terms, tables, query_grad + text, None, table_grads,
+            scale, head, tile, length, heads, size, near, side=0,
         )  # fmt: skip
 
 
 @triton.jit
 def _walk(
-    owns, own_stride, own_mates, own_mate_stride, others, other_stride, other_mates, other_mate_stride,
-    tables, log_sums, centres, own_grads, value_grads, table_grads,
-    scale, head, tile, length, heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr, keys: tl.constexpr, WIDE: tl.constexpr, PACKED: tl.constexpr, ORDER: tl.constexpr,
+    owns, own_mates, others, other_mates, terms, tables, own_grads, value_grads, table_grads,
+    scale, head, tile, length, heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr, side: tl.constexpr,
 ):  # fmt: skip
-    """One tile's gradients. A key's mate is its value, and a query's is its output's gradient."""
-    own_table = tables + table_start(keys, head, heads, near, size)
-    other_table = tables + table_start(1 - keys, head, heads, near, size)
-    table_grad = table_grads + table_start(keys, head, heads, near, size)
-    own = load_tile(owns, own_stride, tile, length, size)
-    own_mate = load_tile(own_mates, own_mate_stride, tile, length, size)
-    terms = _load_terms(log_sums, centres, tile, length)
+    """The gradients of a tile of queries (side 0) or keys (side 1).
+
+    A key's mate is its value, and a query's is its output's gradient. Each comes as a pointer and a stride.
+    """
+    own_table = tables + table_start(side, head, heads, near, size)
+    other_table = tables + table_start(1 - side, head, heads, near, size)
+    table_grad = table_grads + table_start(side, head, heads, near, size)
+    own = load_tile(owns[0], owns[1], tile, length, size)
+    own_mate = load_tile(own_mates[0], own_mates[1], tile, length, size)
+    own_terms = _load_terms(terms, tile, length)
     count = tl.cdiv(length, TILE)
     first, stop = tl.maximum(tile - near, 0), tl.minimum(tile + near + 1, count)
-
     own_grad = tl.zeros((TILE, size), tl.float32)
     value_grad = tl.zeros((TILE, size), tl.float32)
-    own_left = load_block(own_table, first - tile - 1, size)
-    left = band(own, own_left)
-    left_grad = tl.zeros_like(left)
-    if PACKED:
-        own_left = as_words(own_left)
-    for step in tl.range(first, stop, num_stages=2):
-        other = load_tile(others, other_stride, step, length, size)
-        other_mate = load_tile(other_mates, other_mate_stride, step, length, size)
-        own_right = load_block(own_table, step - tile, size)
-        scores, left = near_scores(own, other, left, own_right, other_table, tile - step, inside(tile, length), inside(step, length), WIDE)
-        score_grad, value_grad = _through_softmax(
-            scores, own_mate, other_mate, value_grad, terms, log_sums, centres, scale, step, length, keys
-        )
-        right_grad = pack(score_grad, own.dtype)
-        if ORDER == 0:
-            own_grad = tl.dot(unpack(right_grad, own.dtype), other, own_grad)
-        band_grad = unpack(unskew(left_grad, right_grad), own.dtype)
-        if ORDER == 1:
-            own_grad = tl.dot(unpack(right_grad, own.dtype), other, own_grad)
-        if ORDER != 1:
-            add_to_block(table_grad, step - tile - 1, tl.dot(tl.trans(band_grad), own))
-        if ORDER == 2:
-            own_grad = tl.dot(unpack(right_grad, own.dtype), other, own_grad)
-        if PACKED:
-            own_grad = tl.dot(band_grad, unpack(own_left, own.dtype), own_grad)
-            own_left = as_words(own_right)
-        else:
-            own_grad = tl.dot(band_grad, own_left, own_grad)
-            own_left = own_right
-        if ORDER == 1:
-            add_to_block(table_grad, step - tile - 1, tl.dot(tl.trans(band_grad), own))
-        left_grad = right_grad
-    if PACKED:
-        own_left = unpack(own_left, own.dtype)
-    band_grad = unpack(unskew(left_grad, tl.zeros_like(left)), own.dtype)
-    own_grad = _through_band(band_grad, own, own_grad, own_left, table_grad, stop - tile - 1)
+
+    last_block = load_block(own_table, first - tile - 1, size)
+    last_band = band(own, last_block)
+    last_grad = tl.zeros_like(last_band)
+    # Values hoisted out of this loop would not fit in the registers.
+    for step in tl.range(first, stop, num_stages=2, disable_licm=True):
+        other = load_tile(others[0], others[1], step, length, size)
+        theirs = other_term(other, load_window(other_table, tile - step, size), inside(step, length))
+        block = load_block(own_table, step - tile, size)
+        scores, last_band = near_scores(own, other, theirs, last_band, block, inside(tile, length))
+        other_mate = load_tile(other_mates[0], other_mates[1], step, length, size)
+        query_terms = _load_terms(terms, step, length) if side else own_terms
+        grad, value_grad = _through_softmax(scores, own_mate, other_mate, value_grad, query_terms, scale, side)
+        words = pack(grad, own.dtype)
+        own_grad = tl.dot(unpack(words, own.dtype), other, own_grad)
+        # This tile and the last one together hold all of the last block's distances.
+        band_grad = unpack(unskew(last_grad, words), own.dtype)
+        own_grad = _through_band(band_grad, own, own_grad, last_block, table_grad, step - tile - 1)
+        last_block, last_grad = block, words
+    band_grad = unpack(unskew(last_grad, tl.zeros_like(last_grad)), own.dtype)
+    own_grad = _through_band(band_grad, own, own_grad, last_block, table_grad, stop - tile - 1)
 
     for after in tl.static_range(2):
         begin, end = (stop, count) if after else (0, first)
         if begin < end:
-            row_scores, other_end = far_terms(own, own_table, other_table, near if after else -near - 1)
+            index = near if after else -near - 1
+            row_scores, other_end = far_terms(own, own_table, other_table, index)
             row_scores = tl.where(inside(tile, length), row_scores, float("-inf"))
             row_grad = tl.zeros((TILE,), tl.float32)
             for step in range(begin, end):
-                other = load_tile(others, other_stride, step, length, size)
-                other_mate = load_tile(other_mates, other_mate_stride, step, length, size)
-                scores = far_scores(own, other, row_scores, other_end)
-                if after:
-                    scores = tl.where(inside(step, length)[None, :], scores, float("-inf"))
-                score_grad, value_grad = _through_softmax(
-                    scores, own_mate, other_mate, value_grad, terms, log_sums, centres, scale, step, length, keys
-                )
-                own_grad = tl.dot(score_grad.to(own.dtype), other, own_grad)
-                row_grad += tl.sum(score_grad, 1)
+                other = load_tile(others[0], others[1], step, length, size)
+                other_mate = load_tile(other_mates[0], other_mates[1], step, length, size)
+                query_terms = _load_terms(terms, step, length) if side else own_terms
+                scores = far_scores(own, other, row_scores, other_end, inside(step, length) if after else None)
+                grad, value_grad = _through_softmax(scores, own_mate, other_mate, value_grad, query_terms, scale, side)
+                own_grad = tl.dot(grad.to(own.dtype), other, own_grad)
+                row_grad += tl.sum(grad, 1)
+            # Every distance in an end block has the same bucket, so the first can stand for them all.
             band_grad = tl.where(tl.arange(0, TILE)[None, :] == 0, row_grad[:, None], 0.0).to(own.dtype)
-            rows = load_block(own_table, near if after else -near - 1, size)
-            own_grad = _through_band(band_grad, own, own_grad, rows, table_grad, near if after else -near - 1)
+            own_grad = _through_band(band_grad, own, own_grad, load_block(own_table, index, size), table_grad, index)
 
     store_tile(own_grads, heads * size, tile, length, own_grad * scale)
-    if keys:
+    if side:
         store_tile(value_grads, heads * size, tile, length, value_grad)
 
 
 @triton.jit
-def _load_terms(log_sums, centres, tile, length):
-    return tl.load(log_sums + places(tile, length)), tl.load(centres + places(tile, length))
+def _load_terms(terms, tile, length):
+    """Each query's log-sum-exp and centre. Loaded apart, they would be fetched again by every thread that uses them."""
+    return tl.split(tl.load(terms + places(tile, length)[:, None]))
 
 
 @triton.jit
-def _through_softmax(
-    scores, own_mate, other_mate, value_grad, terms, log_sums, centres, scale, step, length, keys: tl.constexpr,
-):  # fmt: skip
+def _through_softmax(scores, own_mate, other_mate, value_grad, query_terms, scale, side: tl.constexpr):
     """The scaled scores' gradient, and the values' gradient so far."""
-    log_sum, centre = _load_terms(log_sums, centres, step, length) if keys else terms
-    axis: tl.constexpr = 0 if keys else 1
-    weights = tl.exp2(scores * (scale * LOG2_E) - tl.expand_dims(log_sum, axis))
-    if keys:
+    log_sum, centre = tl.expand_dims(query_terms[0], 1 - side), tl.expand_dims(query_terms[1], 1 - side)
+    centred = tl.dot(own_mate, tl.trans(other_mate), tl.broadcast_to(centre, (TILE, TILE)))
+    weights = tl.exp2(scores * (scale * LOG2_E) - log_sum)
+    if side:
         value_grad = tl.dot(weights.to(other_mate.dtype), other_mate, value_grad)
-    centre = tl.broadcast_to(tl.expand_dims(centre, axis), (TILE, TILE))
-    return weights * tl.dot(own_mate, tl.trans(other_mate), centre), value_grad
+    return weights * centred, value_grad
 
 
 @triton.jit
-def _through_band(band_grad, own, own_grad, rows, table_grad, block):
-    """Pass the gradient of `own @ rows.T` on to both."""
-    add_to_block(table_grad, block, tl.dot(tl.trans(band_grad), own))
-    return tl.dot(band_grad, rows, own_grad)
+def _through_band(band_grad, own, own_grad, block, table_grad, index):
+    """Pass the gradient of `own @ block.T` on to both."""
+    add_to_block(table_grad, index, tl.dot(tl.trans(band_grad), own))
+    return tl.dot(band_grad, block, own_grad)

@@ -1,7 +1,5 @@
 """Allocate and launch. Every grid and buffer follows from tensor shapes alone, so a CUDA graph can replay them."""
 
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
@@ -10,11 +8,10 @@ from finetune.model.attention.kernels.backward import attend_backward
 from finetune.model.attention.kernels.forward import attend
 from finetune.model.attention.kernels.prepare import prepare
 from finetune.model.attention.kernels.skew import TILE
-from finetune.model.attention.kernels.tables import fold_tables
+from finetune.model.attention.kernels.tables import GROUP, fold_tables
 
-FORWARD: dict[str, Any] = {"num_warps": 4, "num_stages": 3}
-BACKWARD: dict[str, Any] = {"num_warps": 4, "num_stages": 3}
-FOLD: dict[str, Any] = {'group': 32}
+# The skew is written for four warps. The loops over near tiles set their own number of stages.
+OPTIONS = {"num_warps": 4, "num_stages": 3}
 
 
 def forward(
@@ -31,7 +28,9 @@ def forward(
         *_strided(pos_key, pos_query), buckets, bounds, tables, plan, len(bounds) - 1, len(plan), tokens,
         *[None] * 6, len(buckets) // 2, *shape,
     )  # fmt: skip
-    attend[(len(plan) * heads,)](*_strided(query, key, value), tables, plan, output, log_sums, tokens, scale, *shape, **FORWARD)
+    attend[(len(plan) * heads,)](
+        *_strided(query, key, value), tables, plan, output, log_sums, tokens, scale, *shape, **OPTIONS
+    )
     return output, log_sums
 
 
@@ -52,14 +51,13 @@ def backward(
         *_strided(pos_key, pos_query), buckets, bounds, tables, plan, len(bounds) - 1, len(plan), tokens,
         *_strided(grad), output, centres, table_grads, len(buckets) // 2, *shape,
     )  # fmt: skip
-    for options in BACKWARD.get("each", [BACKWARD]):
-      attend_backward[(len(plan) * heads * (1 if "ROLE" in options else 2),)](
-        *_strided(query, key, value, grad), tables, plan, log_sums, centres, query_grad, key_grad, value_grad, table_grads,
-        tokens, scale, *shape, **options,
-      )  # fmt: skip
-    fold_tables[(triton.cdiv(len(pos_key), FOLD['group']), heads, 2)](
+    attend_backward[(2 * len(plan) * heads,)](
+        *_strided(query, key, value, grad), tables, plan, log_sums, centres,
+        query_grad, key_grad, value_grad, table_grads, tokens, scale, *shape, **OPTIONS,
+    )  # fmt: skip
+    fold_tables[(triton.cdiv(len(pos_key), GROUP.value), heads, 2)](
         table_grads, buckets, pos_key_grad, pos_query_grad, scale, len(pos_key), len(buckets) // 2, *shape,
-        triton.next_power_of_2(tables.shape[2]), **FOLD,
+        triton.next_power_of_2(tables.shape[2]),
     )  # fmt: skip
     return query_grad, key_grad, value_grad, pos_key_grad, pos_query_grad
 

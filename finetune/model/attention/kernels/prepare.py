@@ -1,5 +1,8 @@
 """The small jobs that come before a pass, in one launch: a short text's pass lasts only a few launches' time."""
 
+# Triton reads annotations as part of a kernel's signature, so only constants carry them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
@@ -18,7 +21,11 @@ def prepare(
     grad, grad_stride, grad_head_stride, output, centres, table_grads,
     reach: tl.constexpr, heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr,
 ):  # fmt: skip
-    """Programs plan the texts, then expand the tables, then take the row terms. `grad` and on are for backward."""
+    """Programs plan the texts, then expand the tables, then find the centres.
+
+    Only the backward pass gives `grad` and what follows it. A query's centre, -output·grad, is what the softmax adds
+    to the gradient of each of its weights.
+    """
     blocks: tl.constexpr = 2 * near + 2
     job = tl.program_id(0) - sequences
     if job < 0:
@@ -63,6 +70,5 @@ def _plan_text(bounds, plan, text, sequences, slots):
         tl.store(entries, start, tiles < count)
         tl.store(entries + 1, length, tiles < count)
         tl.store(entries + 2, tiles, tiles < count)
-    # There are at most as many spare slots as texts.
-    if used + text < slots:
-        tl.store(plan + 3 * (used + text) + 1, 0)
+    for spare in range(used + text, slots, sequences):
+        tl.store(plan + 3 * spare + 1, 0)

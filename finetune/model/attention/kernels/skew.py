@@ -6,6 +6,9 @@ selects within a thread and one shuffle per pair of values. The reshapes here on
 compile to nothing; were the compiler to choose another, the result would be slower but the same.
 """
 
+# Triton reads annotations as part of a kernel's signature, so only constants carry them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
@@ -15,31 +18,26 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def tile_order():
-    """The position, from 0 to 63, that each row or column of a tile stands for."""
+    """The position, from 0 to 63, that each row or column of a tile stands for.
+
+    A thread's two rows, 8 apart in the tile, are 32 positions apart: their longest slide is known when compiling.
+    """
     index = tl.arange(0, TILE)
     return ((index & 8) << 2) | ((index & 48) >> 1) | ((index & 1) << 2) | ((index & 6) >> 1)
 
 
 @triton.jit
-def as_words(tile):
-    """`[64, n]` floats as `[64, n / 2]` words of two neighbours each, so that one instruction moves both."""
-    low, high = tl.split(tl.reshape(tile, (TILE, tile.shape[1] // 2, 2)))
-    if tile.dtype == tl.float32:
-        words = low.to(tl.uint32, bitcast=True).to(tl.uint64) | (high.to(tl.uint32, bitcast=True).to(tl.uint64) << 32)
-    else:
-        words = low.to(tl.uint16, bitcast=True).to(tl.uint32) | (high.to(tl.uint16, bitcast=True).to(tl.uint32) << 16)
-    return words
-
-
-@triton.jit
 def pack(tile, dtype: tl.constexpr):
-    """`[64, 64]` float32, rounded to `dtype`, as words."""
-    if INTERPRETED or dtype == tl.float32:
-        words = as_words(tile.to(dtype))
+    """`[64, 64]` float32 as `[64, 32]` words of two `dtype` neighbours each, so that one instruction moves both."""
+    low, high = tl.split(tl.reshape(tile, (TILE, TILE // 2, 2)))
+    if dtype == tl.float32:
+        words = low.to(tl.uint32, bitcast=True).to(tl.uint64) | (high.to(tl.uint32, bitcast=True).to(tl.uint64) << 32)
+    elif INTERPRETED:
+        low, high = low.to(dtype).to(tl.uint16, bitcast=True), high.to(dtype).to(tl.uint16, bitcast=True)
+        words = low.to(tl.uint32) | (high.to(tl.uint32) << 16)
     else:
-        # The same in one instruction. The compiler would round each half separately, at a quarter of the rate.
+        # The same in one instruction. The compiler would round each half separately, with a much slower one.
         code: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == tl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
-        low, high = tl.split(tl.reshape(tile, (TILE, TILE // 2, 2)))
         words = tl.inline_asm_elementwise(code, "=r,f,f", [low, high], tl.uint32, is_pure=True, pack=1)
     return words
 
@@ -50,7 +48,18 @@ def unpack(words, dtype: tl.constexpr):
         pairs = tl.join(words.to(tl.uint32), (words >> 32).to(tl.uint32))
     else:
         pairs = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
-    return tl.reshape(pairs, (TILE, 2 * words.shape[1])).to(dtype, bitcast=True)
+    return tl.reshape(pairs, (TILE, TILE)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def add_pairs(first, second):
+    """`first + second`. The compiler would add fp16 values one at a time."""
+    if INTERPRETED or first.dtype == tl.float32:
+        total = first + second
+    else:
+        code: tl.constexpr = "add.rn.f16x2 $0, $1, $2;"
+        total = tl.inline_asm_elementwise(code, "=r,r,r", [first, second], tl.float16, is_pure=True, pack=2)
+    return total
 
 
 @triton.jit
@@ -67,6 +76,7 @@ def unskew(left, right):
 
 @triton.jit
 def _slide(left, right, shift, extra: tl.constexpr):
+    """Slide by whole words within each thread, by the remaining half-words, and last from thread to thread."""
     words = _split(left) + _split(right)
     words = _drop_where((shift & 32) != 0, words, 4)
     words = _drop_where((shift & 16) != 0, words, 2)
@@ -112,7 +122,7 @@ def _swap_rows(word, outer: tl.constexpr, inner: tl.constexpr):
 
 @triton.jit
 def _split(words):
-    """`[64, 32]` as the eight words that each thread holds of a row: eight `[64, 4]`."""
+    """`[64, 32]` as the eight words that each thread holds of a row, in order of position: eight `[64, 4]`."""
     even, odd = tl.split(tl.permute(tl.reshape(words, (TILE, 2, 2, 2, 4)), (0, 4, 3, 1, 2)))
     w04, w26 = tl.split(even)
     w15, w37 = tl.split(odd)

@@ -1,10 +1,15 @@
 """The position tables, from buckets to distances, and their gradients, from distances back to buckets."""
 
+# Triton reads annotations as part of a kernel's signature, so only constants carry them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
 from finetune.model.attention.kernels.skew import TILE, tile_order
 from finetune.model.attention.kernels.tiles import table_start
+
+GROUP = tl.constexpr(32)
 
 
 @triton.jit
@@ -40,18 +45,20 @@ def _load_grad_block(table_grad, block, size: tl.constexpr):
 def fold_tables(
     table_grads, buckets, pos_key_grad, pos_query_grad, scale,
     rows: tl.constexpr, reach: tl.constexpr, heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr,
-    span: tl.constexpr, group: tl.constexpr,
+    span: tl.constexpr,
 ):  # fmt: skip
-    """Sum the distances that share a bucket, for 64 buckets of one head and table. `span` covers a table's blocks."""
-    low, head, side = tl.program_id(0) * group, tl.program_id(1), tl.program_id(2)
+    """Sum the distances that share a bucket, for a group of buckets of one head and table. `span` is at least the
+    number of blocks, and a power of two.
+    """
+    low, head, side = tl.program_id(0) * GROUP, tl.program_id(1), tl.program_id(2)
     # Buckets are monotonic in distance, so a block's two ends tell whether it holds any of ours.
     blocks = tl.minimum(tl.arange(0, span) - near - 1, near)
     one_end = _bucket(buckets, reach, side, blocks * TILE + 1)
     other_end = _bucket(buckets, reach, side, blocks * TILE + TILE)
-    ours = (tl.maximum(one_end, other_end) >= low) & (tl.minimum(one_end, other_end) < low + group)
+    ours = (tl.maximum(one_end, other_end) >= low) & (tl.minimum(one_end, other_end) < low + GROUP)
     table_grad = table_grads + table_start(side, head, heads, near, size)
-    row = low + tl.arange(0, group)[:, None]
-    total = tl.zeros((group, size), tl.float32)
+    row = low + tl.arange(0, GROUP)[:, None]
+    total = tl.zeros((GROUP, size), tl.float32)
     for block in range(tl.min(tl.where(ours, blocks, near)), tl.max(tl.where(ours, blocks, -near - 2)) + 1):
         member = row == _bucket(buckets, reach, side, tile_order() + block * TILE + 1)[None, :]
         total = tl.dot(member.to(tl.float32), _load_grad_block(table_grad, block, size), total, "tf32")

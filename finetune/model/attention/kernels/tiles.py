@@ -9,10 +9,13 @@ Block m of a table holds the distances 64 m + 1 to 64 m + 64. Tiles more than `n
 and so are a table's first and last blocks, each of which repeats one row.
 """
 
+# Triton reads annotations as part of a kernel's signature, so only constants carry them.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
-from finetune.model.attention.kernels.skew import TILE, pack, skew, tile_order, unpack
+from finetune.model.attention.kernels.skew import TILE, add_pairs, pack, skew, tile_order, unpack
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -57,41 +60,59 @@ def load_block(table, block, size: tl.constexpr):
 
 
 @triton.jit
+def load_window(table, offset, size: tl.constexpr):
+    """The two blocks that hold every distance to a tile `offset` tiles ahead."""
+    rows = tl.arange(0, 2 * TILE)[:, None] + (offset - 1) * TILE
+    return tl.load(table + (rows * size + tl.arange(0, size)[None, :]))
+
+
+@triton.jit
+def _pack_scores(scores, tokens):
+    """Position scores travel as fp16 even for bf16 tokens: it has three more bits, and range enough for a logit."""
+    return pack(scores, tl.float32 if tokens.dtype == tl.float32 else tl.float16)
+
+
+@triton.jit
 def band(tokens, block):
-    """Each token's score with each distance of a table block, packed. fp16 keeps three more bits than bf16."""
-    return pack(tl.dot(tokens, tl.trans(block)), tl.float32 if tokens.dtype == tl.float32 else tl.float16)
+    """Each token's score with each distance of a table block, packed."""
+    return _pack_scores(tl.dot(tokens, tl.trans(block)), tokens)
 
 
 @triton.jit
-def near_scores(own, other, own_left, own_block, other_table, offset, real_own, real_other, WIDE: tl.constexpr):
-    """Unscaled scores, from two bands of the own tile and two blocks of the other tile's table."""
-    dtype: tl.constexpr = tl.float32 if own.dtype == tl.float32 else tl.float16
-    size: tl.constexpr = own.shape[1]
-    if WIDE:
-        window = tl.load(other_table + ((tl.arange(0, 2 * TILE)[:, None] + (offset - 1) * TILE) * size + tl.arange(0, size)[None, :]))
-        left, right = tl.split(tl.permute(tl.reshape(tl.dot(other, tl.trans(window)), (TILE, 2, TILE)), (0, 2, 1)))
-        theirs = skew(pack(left, dtype), pack(right, dtype))
-    else:
-        theirs = skew(band(other, load_block(other_table, offset - 1, size)), band(other, load_block(other_table, offset, size)))
-    # Masking is cheapest here, where each side's tokens are rows of packed words.
-    never: tl.constexpr = 0xFF800000FF800000 if dtype == tl.float32 else 0xFC00FC00
-    theirs = tl.trans(unpack(tl.where(real_other[:, None], theirs, never), dtype))
-    own_right = band(own, own_block)
-    ours = skew(own_left, own_right)
-    if real_own is not None:
-        ours = tl.where(real_own[:, None], ours, never)
-    bias = unpack(ours, dtype) + theirs
-    return tl.dot(own, tl.trans(other), bias.to(tl.float32)), own_right
+def _unpack_scores(words, real):
+    """Masking is cheapest here, where each side's tokens are rows of words. The constants are pairs of -inf."""
+    wide: tl.constexpr = words.dtype == tl.uint64
+    if real is not None:
+        words = tl.where(real[:, None], words, 0xFF800000FF800000 if wide else 0xFC00FC00)
+    return unpack(words, tl.float32 if wide else tl.float16)
 
 
 @triton.jit
-def far_terms(own, own_table, other_table, block: tl.constexpr):
+def other_term(other, window, real_other):
+    """`other[b]·other_table[a - b]`, from the other table's window."""
+    left, right = tl.split(tl.permute(tl.reshape(tl.dot(other, tl.trans(window)), (TILE, 2, TILE)), (0, 2, 1)))
+    return tl.trans(_unpack_scores(skew(_pack_scores(left, other), _pack_scores(right, other)), real_other))
+
+
+@triton.jit
+def near_scores(own, other, theirs, last_band, block, real_own):
+    """Unscaled scores, given `other_term`; and the own tile's band for `block`, which is the next `last_band`."""
+    own_band = band(own, block)
+    ours = _unpack_scores(skew(last_band, own_band), real_own)
+    return tl.dot(own, tl.trans(other), add_pairs(ours, theirs).to(tl.float32)), own_band
+
+
+@triton.jit
+def far_terms(own, own_table, other_table, index):
     """What all far tiles on one side share: a score per own token, and the opposite end of the other table."""
     size: tl.constexpr = own.shape[1]
-    row_scores = tl.max(tl.dot(own, tl.trans(load_block(own_table, block, size))), 1)
-    return row_scores, load_block(other_table, -1 - block, size)
+    row_scores = tl.max(tl.dot(own, tl.trans(load_block(own_table, index, size))), 1)
+    return row_scores, load_block(other_table, -1 - index, size)
 
 
 @triton.jit
-def far_scores(own, other, row_scores, other_end):
-    return tl.dot(own, tl.trans(other), tl.dot(other_end, tl.trans(other))) + row_scores[:, None]
+def far_scores(own, other, row_scores, other_end, real_other):
+    scores = tl.dot(own, tl.trans(other), tl.dot(other_end, tl.trans(other))) + row_scores[:, None]
+    if real_other is not None:
+        scores = tl.where(real_other[None, :], scores, float("-inf"))
+    return scores
