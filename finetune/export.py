@@ -15,7 +15,8 @@ from finetune.predict.combiner import Combiner
 from finetune.predict.ensemble import FINAL
 from finetune.runs.files import atomic_folder, reading, write_json, write_text, write_yaml
 from finetune.runs.folder import safe_name
-from finetune.runs.run import Run, is_run
+from finetune.runs.places import is_run
+from finetune.runs.run import Run
 from finetune.wheel import WHEEL_NAME, write_wheel
 
 _WEIGHTS = ("backbone", "adapter", "tokenizer", "head.safetensors", "model.json")
@@ -119,6 +120,8 @@ class _Bundle:
         for model in run.predicting_models:
             with reading(run.path / model):
                 parts = [part for part in (run.path / model).iterdir() if part.name in _WEIGHTS]
+            if len(parts) < (2 if run.kind == "train" else 1):
+                raise UserError(f"{run} has lost some weights of {model}. Restore them, or make the run again.")
             (folder / model).mkdir()
             for part in parts:
                 if part.name == "backbone" and self.half:

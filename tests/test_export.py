@@ -64,6 +64,9 @@ def made_here(backbone, tmp_path_factory):
     for run, out, message in ((own, "first", "another export"), (blend, "work", "not an empty folder")):
         with pytest.raises(UserError, match=message):
             finetune.export(run, out=folder / out)
+    shutil.rmtree(own.path / "fold-1/backbone")
+    with pytest.raises(UserError, match="lost some weights of fold-1"):
+        finetune.export(blend, out=folder / "none")
     own.drop_weights()
     with pytest.raises(UserError, match="weights were dropped"):
         finetune.export(blend, out=folder / "none")

@@ -39,8 +39,9 @@ def blend(config: BlendConfig) -> Run:
         for run, row in zip(members.runs, final.weights, strict=True)
     }
     _show_weights(members, final)
-    facts = {"method": str(final.method), "methods": compared, "weights": weights}
-    return finish(config, members, _combiners(fits), started=started, **facts)
+    return finish(
+        config, members, _combiners(fits), started=started, method=str(final.method), methods=compared, weights=weights
+    )
 
 
 def _fit_models(blender: Blender, method: Method | None) -> dict[str, Fit]:

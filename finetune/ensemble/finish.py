@@ -63,7 +63,7 @@ def finish(
     data = shared_inputs(members, used, own.data if own else None)
     group = next(filter(None, (run.config["cv"].get("group") for run in (members.reference, *members.runs))), None)
     rows = training_rows(members, [*data.text_columns, *data.features, *filter(None, [group])], used)
-    rows = rows.assign(**dict(own.rows.items())) if own else rows
+    rows = rows.assign(**{name: own.rows[name] for name in own.rows.columns}) if own else rows
     test, submission = _predict_test(members, final, data, own)
 
     cv = CrossValidation(folds=len(models) - 1, group=group, full_fits=1, predict_with="full")

@@ -33,7 +33,7 @@ def fit_ridge(
     for fitted, held in splits if len(penalties) > 1 else ():
         for place, model in enumerate(_ridge_path(inputs[fitted], labels[fitted], members, penalties)):
             errors[place] += ((inputs[held] @ model.weights + model.intercept - labels[held]) ** 2).sum()
-    return _ridge_path(inputs, labels, members, [penalties[errors.argmin()]])[0]
+    return _ridge_path(inputs, labels, members, [penalties[int(errors.argmin())]])[0]
 
 
 def _ridge_path(inputs: np.ndarray, labels: np.ndarray, members: int, penalties: Sequence[float]) -> list[Learned]:

@@ -1,6 +1,5 @@
 """What each step of a hill climb would score. Lower is better, and an undefined score is infinite."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
@@ -62,13 +61,13 @@ class GramLosses:
         own = (cross @ weights)[:, None]
         coefficients = np.stack([np.broadcast_to(own, cross.shape), cross, self.diagonal], axis=-1)
         squares = coefficients @ np.stack([(1 - shares) ** 2, 2 * shares * (1 - shares), shares**2])
-        with_label = None
+        with_label = self.with_label[..., None]  # Only Pearson reads it.
         if self.metric == "pearson":
-            with_label = (self.with_label @ weights)[:, None, None] * (1 - shares) + self.with_label[..., None] * shares
+            with_label = (self.with_label @ weights)[:, None, None] * (1 - shares) + with_label * shares
         losses = self._loss(squares, with_label)
         return losses.min(1), shares[losses.argmin(1)]
 
-    def _loss(self, squares: np.ndarray, with_label: np.ndarray | None) -> np.ndarray:
+    def _loss(self, squares: np.ndarray, with_label: np.ndarray) -> np.ndarray:
         """[targets, members, shares] moments of the residuals -> [members, shares]."""
         with np.errstate(invalid="ignore", divide="ignore"):
             if self.metric != "pearson":
@@ -80,14 +79,16 @@ class GramLosses:
             return loss(self.metric, ((label + with_label) / np.sqrt(label * variance)).sum(0) / len(squares))
 
 
-@dataclass
 class RowLosses:
     """For MAE and log loss, which need the rows. Both are convex in the share, so it is found by bisection."""
 
-    metric: str
-    predictions: np.ndarray  # [members, rows, targets]
-    truth: np.ndarray
-    one_choice: bool
+    def __init__(self, metric: str, predictions: np.ndarray, truth: np.ndarray, one_choice: bool) -> None:
+        """predictions: [members, rows, targets]."""
+        self.metric, self.predictions, self.truth, self.one_choice = metric, predictions, truth, one_choice
+        if metric == "mae":  # As one dot product over the residuals, it is many times quicker.
+            known = ~np.isnan(truth)
+            self.predictions = np.ascontiguousarray((predictions - truth)[:, known])
+            self.cell_weights = (known / np.maximum(known.sum(0) * known.any(0).sum(), 1))[known]
 
     def singles(self) -> np.ndarray:
         return np.array([self._loss(each) for each in self.predictions])
@@ -112,4 +113,6 @@ class RowLosses:
         return at(low), shares[low]
 
     def _loss(self, blend: np.ndarray) -> float:
+        if self.metric == "mae":
+            return float(np.abs(blend) @ self.cell_weights)
         return float(loss(self.metric, metrics.score_decided(self.metric, self.truth, blend, self.one_choice)))

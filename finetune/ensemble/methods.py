@@ -1,7 +1,7 @@
 """The ways to weight members, and the rule that chooses among them."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -64,7 +64,8 @@ class Blender:
         return self.ladder[int((behind.mean(1) <= error + 1e-12 * np.abs(losses).min()).argmax())]
 
     def blend(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return sum(weights[member] * self.predictions[member, rows] for member in np.flatnonzero(weights.any(1)))
+        parts = (weights[member] * self.predictions[member, rows] for member in np.flatnonzero(weights.any(1)))
+        return reduce(np.add, parts)
 
     def _fit(self, method: Method, blocks: Blocks) -> Fit:
         members, _, targets = self.predictions.shape

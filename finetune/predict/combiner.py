@@ -24,7 +24,7 @@ class Combiner:
     def apply(self, predictions: np.ndarray, features: np.ndarray | None = None) -> np.ndarray:
         """predictions: [self.members, rows, targets]. features: [rows, features]. Returns [rows, targets]."""
         result = np.empty(predictions.shape[1:])
-        for target in range(result.shape[1]):
+        for target in range(len(self.intercept)):
             inputs = inputs_of(predictions[:, :, target], features, self.fill)
             # Not a matrix product, whose rounding would depend on a row's neighbours.
             result[:, target] = (inputs * self.weights[:, target]).sum(1) + self.intercept[target]

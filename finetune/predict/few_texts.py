@@ -52,4 +52,4 @@ def _numbering(count: int) -> tuple[Any, pd.Index]:
 
 
 def _strings(cells: Any) -> Any:
-    return pd.arrays.ArrowStringArray(cells, dtype=_STRING)
+    return pd.arrays.ArrowStringArray(cells, dtype=_STRING)  # type: ignore[call-arg]

@@ -14,8 +14,8 @@ from finetune.errors import UserError
 from finetune.predict.dispatch import Predictor
 from finetune.runs.run import Run
 
-CHUNK_ROWS = 50_000
-"""Enough to repay loading each model again for every chunk."""
+CHUNK_ROWS = 20_000
+"""Enough to repay loading each model again, and few enough for members to find them in the token cache."""
 
 
 def input_settings(run: Run, *, join: Any = None, encoding: str = "utf-8", columns: list[str] | None = None) -> Data:

@@ -14,7 +14,8 @@ from finetune.data.rows import fingerprint
 from finetune.errors import UserError
 from finetune.paths import user_path
 from finetune.runs.files import atomic_file, digest, read_yaml, remove_leftovers, write_json, write_yaml
-from finetune.runs.run import FORMAT, Run, lock, read_manifest, shown
+from finetune.runs.places import FORMAT, lock, read_manifest, shown
+from finetune.runs.run import Run
 
 _SHARED = ("data", "cv", "metric")
 
@@ -69,7 +70,7 @@ def start_run(
         if not (folder / "metrics.json").exists():
             selected = any(run.selected_on_validation for runs in sources.values() for run in runs)
             about = {"format": FORMAT, "kind": kind, "identity": identity, "metric": settings["metric"]}
-            scores = {"cv": None, "folds": {}, "targets": {}, "test": None}
+            scores: dict[str, Any] = {"cv": None, "folds": {}, "targets": {}, "test": None}
             write_json(
                 folder / "metrics.json", about | scores | {"complete": False, "selected_on_validation": selected}
             )

@@ -3,25 +3,23 @@
 import glob
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from difflib import get_close_matches
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.paths import user_path
 from finetune.runs import tables
-from finetune.runs.files import digest, file_fingerprint, read_json, read_yaml, reading, write_text, writing
+from finetune.runs.files import digest, file_fingerprint, read_json, read_yaml, reading, write_text
 from finetune.runs.lineage import read_fitted
+from finetune.runs.places import FORMAT, is_run, lock, read_manifest, shown, why_not_a_run
 
-FORMAT = 1
 FOREIGN = "foreign"
 DROPPED = "weights-dropped.txt"
 
@@ -35,7 +33,7 @@ class Run:
         self.path = user_path(path).absolute()
         self._cache: dict[str, tuple[tuple[int, ...], Any]] = {}
         if not is_run(self.path):
-            raise UserError(_not_a_run(self.path, os.fspath(path)))
+            raise UserError(why_not_a_run(self.path, os.fspath(path)))
         self.manifest: dict[str, Any] = {"format": FORMAT, "kind": FOREIGN, "models": [], "sources": {}}
         if (self.path / "run.json").exists():
             self.manifest = read_manifest(self.path)
@@ -254,50 +252,10 @@ class Run:
         return f"{self} has no {what}. Run its command again to restore it."
 
 
-@contextmanager
-def lock(folder: Path, name: str, *, wait: bool) -> Iterator[None]:
-    held = FileLock(folder / ".locks" / name, blocking=wait)
-    with writing(folder):
-        (folder / ".locks").mkdir(parents=True, exist_ok=True)
-        try:
-            held.acquire()
-        except Timeout:
-            raise UserError(
-                f"Another process is working on {name} of {shown(folder)}. Wait for it, or choose other folds with "
-                "cv.only."
-            ) from None
-    try:
-        yield
-    finally:
-        held.release()
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_json(folder / "run.json")
-    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
-        raise UserError(f"{shown(folder)}/run.json was not written by finetune. Rename it, or choose another folder.")
-    if manifest["format"] > FORMAT:
-        raise UserError(
-            f"{shown(folder)} is in run format {manifest['format']}, and this version of finetune reads format "
-            f"{FORMAT}. Upgrade finetune."
-        )
-    return manifest
-
-
-def is_run(path: Path) -> bool:
-    return (path / "run.json").is_file() or (path / "oof.csv").is_file()
-
-
-def shown(path: Path) -> str:
-    """A path as the user would type it here."""
-    here = Path.cwd()
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)
-
-
 def find_runs(patterns: "Iterable[str | os.PathLike[str]]") -> list[Run]:
     """The runs that paths and globs name, in order and once each. A glob skips what is not a run."""
     found: dict[Path, Run] = {}
-    for pattern in map(os.fspath, patterns):
+    for pattern in [os.fspath(each) for each in patterns]:
         # A folder's own name may hold brackets, so it is tried as it stands first.
         paths = [user_path(pattern)]
         if not paths[0].exists() and glob.has_magic(pattern):
@@ -307,15 +265,3 @@ def find_runs(patterns: "Iterable[str | os.PathLike[str]]") -> list[Run]:
         for path in paths:
             found.setdefault(path.resolve(), Run(path))
     return list(found.values())
-
-
-def _not_a_run(path: Path, typed: str) -> str:
-    if path.is_file():
-        return f"{typed} is a file. A run is a folder that holds run.json or oof.csv."
-    if not path.is_dir():
-        beside = [shown(each) for each in path.parent.glob("*") if is_run(each)]
-        nearest = get_close_matches(shown(path), beside, n=1)
-        return f"There is no run at {typed}. " + (f'Did you mean "{nearest[0]}"?' if nearest else "Check the path.")
-    if inside := sorted(shown(each) for each in path.iterdir() if is_run(each)):
-        return f'{typed} is not a run, but it holds some. Name one, such as "{inside[0]}", or all with "{typed}/*".'
-    return f"{typed} is not a run: it holds neither run.json nor oof.csv."
