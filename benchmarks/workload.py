@@ -57,6 +57,6 @@ class Workload:
         """Every timed batch for a contender that compiles by shape; otherwise one, to make the optimizer's state."""
         if compiles:
             return batches
-        # On a GPU the largest also fills the allocator's cache. A CPU has no such cache, and each step is slow.
-        longest = self.lengths[batches].max(axis=1)
-        return batches[[longest.argmax() if self.compute.on_gpu else longest.argmin()]]
+        if self.compute.on_gpu:  # The largest fills the allocator's cache.
+            return batches[[self.lengths[batches].max(axis=1).argmax()]]
+        return np.argsort(self.lengths, kind="stable")[None, : batches.shape[1]]
