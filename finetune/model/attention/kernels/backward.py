@@ -4,7 +4,7 @@ Each recomputes its scores, so token gradients need no atomic additions. Only th
 """
 
 # Triton reads annotations as part of a kernel's signature, so only constants carry them.
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
 """The forward pass: one program per tile of queries and head, with a running softmax over the keys."""
 
 # Triton reads annotations as part of a kernel's signature, so only constants carry them.
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl

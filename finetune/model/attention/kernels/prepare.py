@@ -1,7 +1,7 @@
 """The small jobs that come before a pass, in one launch: a short text's pass lasts only a few launches' time."""
 
 # Triton reads annotations as part of a kernel's signature, so only constants carry them.
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl

@@ -7,7 +7,7 @@ compile to nothing; were the compiler to choose another, the result would be slo
 """
 
 # Triton reads annotations as part of a kernel's signature, so only constants carry them.
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked,assignment"
 
 import triton
 import triton.language as tl

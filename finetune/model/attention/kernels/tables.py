@@ -1,7 +1,7 @@
 """The position tables, from buckets to distances, and their gradients, from distances back to buckets."""
 
 # Triton reads annotations as part of a kernel's signature, so only constants carry them.
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl

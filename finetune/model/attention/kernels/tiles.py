@@ -10,7 +10,7 @@ and so are a table's first and last blocks, each of which repeats one row.
 """
 
 # Triton reads annotations as part of a kernel's signature, so only constants carry them.
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl
