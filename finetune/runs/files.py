@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 from filelock import FileLock
+from safetensors import SafetensorError
 
 from finetune.errors import UserError
 from finetune.paths import user_path
@@ -132,7 +133,7 @@ def reading(path: str | Path) -> Iterator[None]:
     """Turn a missing or damaged file of a run into a message."""
     try:
         yield
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or str(error).strip()
         raise UserError(f"Cannot read {path}: {cause}. Restore the file, or make the run again.") from error
 

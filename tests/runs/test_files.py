@@ -7,9 +7,10 @@ import sys
 import numpy as np
 import pytest
 from safetensors import SafetensorError
+from safetensors.numpy import load_file
 
 from finetune.errors import UserError
-from finetune.runs.files import atomic_file, atomic_folder, backbone_fingerprint, read_json, write_json
+from finetune.runs.files import atomic_file, atomic_folder, backbone_fingerprint, read_json, reading, write_json
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
@@ -87,3 +88,9 @@ def test_a_backbones_fingerprint_follows_its_contents_and_not_its_place(tmp_path
     a, b, c = (backbone_fingerprint(str(tmp_path / name)) for name in "abc")
     assert a == b != c
     assert backbone_fingerprint("microsoft/deberta-v3-base") == "microsoft/deberta-v3-base"
+
+
+def test_damaged_weights_are_named(tmp_path):
+    (path := tmp_path / "head.safetensors").write_bytes(b"cut")
+    with pytest.raises(UserError, match=r"Cannot read .*head\.safetensors"), reading(path):
+        load_file(path)
