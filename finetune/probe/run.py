@@ -136,13 +136,13 @@ def _fit_models(run: Run, inputs: Inputs, rows: pd.DataFrame, config: ProbeConfi
     say(f"Fitting {config.head.kind} on {inputs.embedded_columns(config.head.kind):,} dimensions.")
     if parted := parted_duplicates(rows, data, rows["fold"].to_numpy()):
         say(f"{parted:,} rows have the same text as a row in another fold, which may flatter the CV score.")
-    for index, model in enumerate(run.model_names):
+    for model in run.model_names:
         if (run.path / model).exists():
             continue
         train = _training_rows(rows, config, _fold_of(model))
         blocks = held_out_blocks(keys[train], None if groups is None else groups[train])
-        labels, random = Labels(values[train], weights[train], blocks), np.random.default_rng([config.seed, index])
-        arrays = fit_head(config.head, inputs, train, labels, random)
+        random = np.random.default_rng([config.seed, int(model.partition("-")[2])])
+        arrays = fit_head(config.head, inputs, train, Labels(values[train], weights[train], blocks), random)
         with atomic_folder(run.path / model) as folder:
             save_file({name: np.ascontiguousarray(each) for name, each in arrays.items()}, folder / "head.safetensors")
             write_fitted(folder, keys[train])

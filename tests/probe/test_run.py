@@ -104,7 +104,7 @@ def test_each_model_records_its_training_rows(tmp_path, backbone):
 
 
 def test_without_folds_one_model_on_all_rows_predicts(tmp_path, backbone):
-    changes = {"data.test": tiny.table(5, seed=1)}
+    changes = HEADS["nystrom"] | {"data.test": tiny.table(5, seed=1), "head.landmarks": 9}
     alone = run_probe(tmp_path / "a", backbone(), tiny.table(), changes | {"cv.folds": 0})
     refit = run_probe(
         tmp_path / "b", backbone(), tiny.table(), changes | {"cv.full_fits": 1, "cv.predict_with": "full"}
