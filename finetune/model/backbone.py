@@ -41,6 +41,9 @@ def load_backbone(
         # Every family has its own names for dropout. Dropping whole layers is another technique.
         if "drop" in key and isinstance(value, int | float) and not isinstance(value, bool):
             setattr(config, key, 0.0 if "layerdrop" in key or "path" in key else dropout)
+    if getattr(config, "attention_type", None) == "block_sparse":
+        # BigBird's pattern depends on the batch's longest text, and one short batch turns it off for good.
+        config.attention_type = "original_full"
     half = frozen and compute.dtype != torch.float32
     options: dict[str, Any] = {"dtype": "auto" if half else torch.float32}
     if four_bit:
@@ -64,7 +67,9 @@ def load_backbone(
     backbone.to(compute.device).eval().requires_grad_(not (frozen or four_bit))
     if isinstance(backbone, PackedBackbone) and not _matches_stock(backbone, compute):
         say(f"{source.name} runs padded: its packed states did not match those of transformers.")
-        return PaddedBackbone(model, source).eval()
+        backbone = PaddedBackbone(model, source).eval()
+    if isinstance(backbone, PaddedBackbone):
+        backbone.check_padding(compute)
     return backbone
 
 

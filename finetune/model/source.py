@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 from finetune.errors import UserError
@@ -49,10 +50,17 @@ class BackboneSource:
 
     def read(self, loader: Any, what: str, name: str | None = None, **options: Any) -> Any:
         """`loader.from_pretrained`, which never runs code that came with the files."""
+        from safetensors import SafetensorError
+
         name = name or self.name
         try:
             with quiet_transformers():
                 return loader.from_pretrained(name, trust_remote_code=False, **options)
+        except (SafetensorError, UnpicklingError) as error:
+            raise UserError(
+                f'The {what} of the backbone "{name}" are damaged or incomplete. Copy or download them again; in a '
+                "git clone, run `git lfs pull`."
+            ) from error
         except (OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise UserError(

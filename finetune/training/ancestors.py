@@ -1,5 +1,7 @@
 """Teachers and starting points: other runs that a model learns from, and the guard against their leaks."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 
@@ -8,16 +10,20 @@ from finetune.config.parse import parse
 from finetune.config.train import TrainConfig
 from finetune.data.rows import text_keys
 from finetune.errors import UserError
-from finetune.runs.files import backbone_fingerprint
+from finetune.runs.places import is_run
 from finetune.runs.run import Run
 
 
 class Ancestor:
-    """`setting` names it in messages. `rows` are the student's, with their folds."""
+    """`setting` names it in messages. `rows` are the student's, with their folds.
 
-    def __init__(self, run: Run, setting: str, rows: pd.DataFrame, data: Data) -> None:
-        run.require_weights()
-        self.run, self._setting, self._rows, self._data = run, setting, rows, data
+    With `model`, that one model of the run stands behind all of the student's.
+    """
+
+    def __init__(self, run: Run, setting: str, rows: pd.DataFrame, data: Data, model: str | None = None) -> None:
+        if model is None:
+            run.require_weights()
+        self.run, self._setting, self._rows, self._data, self._model = run, setting, rows, data, model
         self._keys = text_keys(rows, data)
         self._their_keys = self._in_their_terms()
 
@@ -38,6 +44,8 @@ class Ancestor:
 
     def models_for(self, name: str) -> list[str]:
         """Fold k learns from fold k alone. A run without that fold, or a full fit, uses whatever predicts."""
+        if self._model:
+            return [self._model]
         return [name] if name in self.run.model_names else self.run.predicting_models
 
     def fitted_keys(self, name: str) -> np.ndarray:
@@ -52,23 +60,45 @@ class Ancestor:
             )
             if leaks.any():
                 first = self._rows[self._data.id_column].to_numpy()[leaks][0]
+                fix = f"Use its folds (cv.from_run={self.run}), and a run that kept its last checkpoints."
+                if self._model:
+                    fix = f"To start each fold from its own, use that run's backbone and model.init_from={self.run}."
                 raise UserError(
                     f"{self._setting}: the model of {self.run} for {name} was fitted on, or chosen by, {leaks.sum():,} "
-                    f'of the rows that {name} is scored on, such as id "{first}". The CV score would be too good. '
-                    f"Use its folds (cv.from_run={self.run}), and a run that kept its last checkpoints."
+                    f'of the rows that {name} is scored on, such as id "{first}". The CV score would be too good. {fix}'
                 )
         return np.concatenate([fitted, self._keys[seen]])
 
 
-def check_start(run: Run, config: TrainConfig) -> bool:
-    """Refuse a starting run whose weights do not fit these settings. Returns whether its head fits too."""
+def backbone_ancestor(backbone: str, rows: pd.DataFrame, data: Data) -> Ancestor | None:
+    """The model that `backbone` belongs to, if that is a folder such as runs/base/fold-0/backbone."""
+    folder = Path(backbone).resolve()
+    if is_run(folder):
+        raise UserError(f"model.backbone: {backbone} is a run. To start from its weights, set model.init_from to it.")
+    if folder.name == "backbone" and is_run(home := folder.parent.parent):
+        run = Run(home)
+        if run.kind == "train" and not run.exported and folder.parent.name in run.model_names:
+            return Ancestor(run, "model.backbone", rows, data, folder.parent.name)
+    return None
+
+
+def check_start(run: Run, config: TrainConfig, backbone: str) -> bool:
+    """Refuse a starting run whose weights do not fit these settings. Returns whether its head fits too.
+
+    `backbone` is the fingerprint of `model.backbone`.
+    """
     if run.kind != "train":
         raise UserError(f"model.init_from: {run} is a {run.kind} run. Name one made by `finetune train`.")
     theirs = parse(TrainConfig, run.config)
-    if backbone_fingerprint(theirs.model.backbone) != backbone_fingerprint(config.model.backbone):
-        raise UserError(f"model.init_from: {run} has another backbone. Set model.backbone={theirs.model.backbone}.")
+    if run.manifest["made_from"]["model.backbone"] != backbone:
+        raise UserError(
+            f"model.init_from: {run} has another backbone. Set model.backbone={theirs.model.backbone}, with the "
+            "files that it held then."
+        )
     for key in ("kind", "rank", "alpha", "modules"):
         if (value := getattr(theirs.adapter, key)) != getattr(config.adapter, key):
             raise UserError(f"model.init_from: {run} has adapter.{key}={value}. Use the same adapter settings.")
+    if config.adapter.kind != "none" and (frozen := theirs.model.freeze_layers) != config.model.freeze_layers:
+        raise UserError(f"model.init_from: {run} has adapters on other layers. Set model.freeze_layers={frozen}.")
     same_columns = (theirs.data.targets, theirs.data.features) == (config.data.targets, config.data.features)
     return same_columns and theirs.pooling == config.pooling

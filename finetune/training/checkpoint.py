@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from finetune.config.train import Checkpoint
 from finetune.errors import UserError
-from finetune.runs.files import atomic_file, reading
+from finetune.runs.files import atomic_file
 from finetune.training.engine import Engine
 
 
@@ -51,25 +51,20 @@ class Checkpoints:
 
     def save(self, position: Position) -> None:
         if self._engine.processes.is_main:
-            record = {"position": json.dumps(asdict(position)), "token_budget": str(self._engine.gradients.budget)}
+            record = {
+                "position": json.dumps(asdict(position)),
+                "token_budget": str(self._engine.gradients.budget),
+                "precision": self._engine.compute.precision,
+            }
             with atomic_file(self._path) as temporary:
                 save_file(self._tensors, temporary, record)
         self._saved_at = time.monotonic()
 
     def restore(self) -> Position:
         """Load the checkpoint into the engine, if there is one."""
-        engine, record = self._engine, None
-        if engine.processes.is_main and self._path.exists():
-            with reading(self._path), safe_open(self._path, "pt") as file:
-                record = file.metadata()
-                for name, tensor in self._tensors.items():
-                    if (stored := file.get_tensor(name)).shape != tensor.shape:
-                        raise UserError(
-                            f"{self._path} holds a model of another size, perhaps from other library versions. "
-                            "Delete it to train this fold from its start."
-                        )
-                    tensor.copy_(stored)
-        if (record := engine.processes.broadcast(record)) is None:
+        engine = self._engine
+        record = engine.processes.broadcast(self._read() if engine.processes.is_main and self._path.exists() else None)
+        if record is None:
             return Position()
         for tensor in self._tensors.values():
             engine.processes.copy_from_main(tensor)
@@ -77,3 +72,21 @@ class Checkpoints:
             # The same passes give the same roundings and dropout. A smaller card lowers it when memory runs out.
             engine.gradients.budget = int(record["token_budget"])
         return Position(**json.loads(record["position"]))
+
+    def _read(self) -> dict[str, str]:
+        fix = "Delete it to train this fold from its start."
+        try:
+            with safe_open(self._path, "pt") as file:
+                record = file.metadata()
+                for name, tensor in self._tensors.items():
+                    # On another card, `auto` may mean another precision, and only fp16 scales its loss.
+                    if name == "loss_scale" and record.get("precision") != self._engine.compute.precision:
+                        continue
+                    if (stored := file.get_tensor(name)).shape != tensor.shape:
+                        raise UserError(
+                            f"{self._path} holds a model of another size, perhaps from other library versions. {fix}"
+                        )
+                    tensor.copy_(stored)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {self._path}: {error}. {fix}") from error
+        return record

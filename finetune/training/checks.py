@@ -29,7 +29,11 @@ def check_model(config: TrainConfig, source: BackboneSource, head: Head, compute
     if config.adapter.kind != "none":
         if model.freeze_layers == depth:
             raise UserError(f"model.freeze_layers={depth} leaves no layer for the adapter. Lower it.")
+        if max(head.layers) <= model.freeze_layers:
+            raise UserError("The adapter does nothing: pooling.layers reads only layers below it. List a higher one.")
         target_modules(source, config.adapter.modules, model.freeze_layers)
+    if model.gradient_checkpointing and not source.skeleton.supports_gradient_checkpointing:
+        raise UserError(f"{source.name} has no gradient checkpointing. Remove model.gradient_checkpointing.")
     if config.adapter.kind == "qlora":
         four_bit_options(compute)
     if source.is_decoder and type(head.pooling).__name__ == "ClsPooling" and not config.pooling.part:

@@ -84,6 +84,8 @@ def _report_costs(job: Job, processes: Processes) -> None:
     out = user_path(config.out or ".").absolute()
     free = shutil.disk_usage(next(each for each in (out, *out.parents) if each.exists())).free
     say(f"Time: about {timedelta(seconds=round(seconds))} for {len(splits)} models, at {training_speed:,.0f} tokens/s.")
+    if job.tables.teachers:
+        say("That leaves out the time that the teachers take to label the pool.")
     say(f"Memory: about {memory / 1e9:,.1f} GB on the {'GPU' if job.compute.on_gpu else 'CPU'}.")
     say(f"Disk: {models / 1e9:,.2f} GB, plus {checkpoints / 1e9:,.2f} GB of checkpoints; {free / 1e9:,.0f} GB is free.")
     say("This was a dry run: nothing was written.")

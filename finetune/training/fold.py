@@ -24,7 +24,7 @@ from finetune.training.job import Job
 from finetune.training.loop import Evaluations, fit
 from finetune.training.outputs import write_outputs
 from finetune.training.progress import Log
-from finetune.training.stopping import deferred_stop
+from finetune.training.stopping import Stopped, deferred_stop
 from finetune.training.tables import Split
 from finetune.training.tracking import Tracker
 
@@ -81,6 +81,7 @@ def train_model(
             summary["pool_rows"] = len(split.pool)
             summary["pool_shift"] = pseudo.shift(pool_labels, job.tables.labels[split.train], config.data.targets)
             shifts = ", ".join(f"{name} {value:+,.4f}" for name, value in summary["pool_shift"].items())
+            log.line(f"used {len(split.pool):,} of the pool's {len(pool_labels):,} rows")
             log.line(f"the pool's mean prediction minus the training labels' mean: {shifts}")
         if is_main:
             with atomic_folder(run.path / split.name) as folder:
@@ -91,7 +92,8 @@ def train_model(
             path.unlink(missing_ok=True)
         scored = f", {config.metric} {score:,.4f}{' at the nearest grade' * (config.metric == 'qwk')}"
         log.line(f"done in {summary['seconds']:,.0f} s{scored if len(truth) else ''}")
-        engine.processes.wait()
+        if engine.processes.any(asked_to_stop())[0]:  # A signal during prediction may have reached one process only.
+            raise Stopped
 
 
 def _prediction_is_long(job: Job, split: Split, trained_tokens: int, seconds: float) -> bool:

@@ -92,5 +92,10 @@ class Job:
             )
         text = self.training.encoded.decode(0, self.source.tokenizer)
         say(f"First input: {text if len(text) <= 400 else f'{text[:280]} ... {text[-100:]}'}")
+        if tables.start:
+            head = "its head" if tables.start_has_head else "a fresh head"
+            layers = config.model.reinit_layers
+            lost = f" model.reinit_layers={layers} discards what its top layers learned." if layers else ""
+            say(f"Starting from {tables.start.run}, with {head}.{lost}")
         if parted := parted_duplicates(tables.rows, config.data, tables.folds):
             say(f"{parted:,} rows have a duplicate text in another fold, since groups or imported folds part them.")

@@ -8,14 +8,32 @@ import pandas as pd
 from finetune.config.train import TrainConfig
 from finetune.data.rows import load_rows
 from finetune.errors import UserError
+from finetune.paths import user_path
 from finetune.predict.dispatch import predictor_for
+from finetune.predict.inputs import input_settings
 from finetune.predict.options import PredictOptions
+from finetune.runs.run import Run, find_runs
 from finetune.training.ancestors import Ancestor
 
 
 def load_pool(config: TrainConfig) -> pd.DataFrame:
     """The pool is only ever numbered: it need have no ids."""
-    return load_rows(config.pseudo.pool, replace(config.data, id=None), labels="none")
+    pool = load_rows(config.pseudo.pool, replace(config.data, id=None), labels="none")
+    if not len(pool):
+        raise UserError("pseudo.pool has no rows. Name a table of unlabelled texts, or remove the pseudo settings.")
+    return pool
+
+
+def find_teachers(config: TrainConfig) -> list[Run]:
+    """When the command is repeated, a glob also matches the student that it began the first time."""
+
+    def is_student(run: Run) -> bool:
+        if config.out:
+            return run.path.resolve() == user_path(config.out).resolve()
+        return run.kind == "train" and run.config["pseudo"]["teachers"] == config.pseudo.teachers
+
+    runs = find_runs(config.pseudo.teachers)
+    return [run for run in runs if not is_student(run)] or runs
 
 
 def check_teachers(teachers: list[Ancestor], targets: list[str]) -> None:
@@ -31,8 +49,8 @@ def label_pool(teachers: list[Ancestor], config: TrainConfig, names: list[str]) 
     for teacher in teachers:
         run, ours = teacher.run, config.data
         predictor = predictor_for(run, options)
-        join = (ours.join or run.data.join) if run.data.join_on else None
-        data = replace(run.data, id=None, encoding=ours.encoding, columns=ours.columns, join=join)
+        join = ours.join if ours.join_on == run.data.join_on else None
+        data = replace(input_settings(run, join=join, encoding=ours.encoding, columns=ours.columns), id=None)
         rows = load_rows(config.pseudo.pool, data, labels="none", extra=predictor.extra, numeric=predictor.numeric)
         columns = [run.data.targets.index(name) for name in ours.targets]
         made = {

@@ -18,7 +18,7 @@ from finetune.runs.results import show_results
 from finetune.runs.run import Run
 from finetune.training import pseudo
 from finetune.training.outputs import SUMMARY, collect
-from finetune.training.stopping import Stopped
+from finetune.training.stopping import Stopped, deferred_stop
 from finetune.training.tables import Split, Tables
 from finetune.training.tracking import check_available
 
@@ -87,7 +87,6 @@ def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | 
         if by_folds:
             with _stop_marker(run, processes) as marker:
                 _train_in_turn(job, run, pending[processes.rank :: processes.count], Processes(alone=True), marker)
-            processes.wait()
             finish(pending)
         else:
             _train_in_turn(job, run, pending, processes, None, finish)
@@ -138,15 +137,19 @@ def _stop_marker(run: Run, processes: Processes) -> Iterator[Path]:
     os.listdir(proof.parent)  # noqa: PTH208 (a network disk's cache of the folder is refreshed by listing it)
     if not all(processes.gather(proof.exists())):
         raise UserError(f"train.parallel=folds needs {run} on a disk that all machines share. Move it, or use steps.")
+    stopped = False
     try:
         yield marker
     except Stopped:
+        stopped = True
         marker.touch()
-        processes.wait()  # Raises the other process's error, if that is why this one stopped.
-        raise
     except Exception:
         marker.touch()
         raise
+    # A process with no folds left must outlive a signal, or the launcher would kill the others before they save.
+    with deferred_stop():
+        if processes.any(stopped)[0]:  # Raises another process's error, if that is why this one stopped.
+            raise Stopped
 
 
 def _free_memory() -> None:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from finetune.console import say
-
 
 class Stopped(KeyboardInterrupt):
     """Training was asked to stop, and its state is saved."""
@@ -33,5 +31,4 @@ def deferred_stop(marker: Path | None = None) -> Iterator[Callable[[], bool]]:
         for number, handler in previous.items():
             signal.signal(number, handler)
     if asked:
-        say("Stopping: the finished models are saved.")
         raise Stopped

@@ -14,9 +14,9 @@ from finetune.paths import user_path
 from finetune.runs.files import backbone_fingerprint
 from finetune.runs.folder import model_names, start_run
 from finetune.runs.prepare import prepare_rows
-from finetune.runs.run import Run, find_runs
+from finetune.runs.run import Run
 from finetune.training import pseudo
-from finetune.training.ancestors import Ancestor, check_start
+from finetune.training.ancestors import Ancestor, backbone_ancestor, check_start
 
 
 @dataclass
@@ -55,12 +55,13 @@ class Tables:
         self.folds, self.keys = self.rows["fold"].to_numpy(), text_keys(self.rows, data)
 
         self.pool = None if config.pseudo.pool is None else pseudo.load_pool(config)
-        self.teachers = [Ancestor(run, "pseudo.teachers", self.rows, data) for run in find_runs(config.pseudo.teachers)]
+        self.teachers = [Ancestor(run, "pseudo.teachers", self.rows, data) for run in pseudo.find_teachers(config)]
         pseudo.check_teachers(self.teachers, data.targets)
         self.start, self.start_has_head = None, False
         if config.model.init_from:
-            self.start_has_head = check_start(Run(config.model.init_from), config)
+            self.start_has_head = check_start(Run(config.model.init_from), config, self._inputs["model.backbone"])
             self.start = Ancestor(Run(config.model.init_from), "model.init_from", self.rows, data)
+        self._base = backbone_ancestor(config.model.backbone, self.rows, data)
 
         self.splits = [self._split(name) for name in model_names(self.rows, config.cv.full_fits)]
         self.chosen = self.splits
@@ -86,7 +87,7 @@ class Tables:
             unseen = ~np.isin(text_keys(self.pool, self.config.data), self.keys[held_out])
             pool = len(self.rows) + np.flatnonzero(unseen)
         fitted = [self.keys if self.selects_on_validation else self.keys[train]]
-        fitted += [each.fitted_keys(name) for each in (*self.teachers, self.start) if each]
+        fitted += [each.fitted_keys(name) for each in (*self.teachers, self.start, self._base) if each]
         seed = (self.config.seed, int(kind == "full"), int(number))
         return Split(name, seed, train, np.flatnonzero(held_out), pool, np.unique(np.concatenate(fitted)))
 

@@ -114,6 +114,23 @@ def test_missing_weights_and_tokenizers_are_refused(backbone, tmp_path):
         _ = BackboneSource(tmp_path).tokenizer
 
 
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_clone_without_its_large_files_is_refused(backbone, tmp_path, file):
+    BackboneSource(backbone("bert")).config.save_pretrained(tmp_path)
+    (tmp_path / file).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        load_backbone(BackboneSource(tmp_path))
+
+
+@pytest.mark.parametrize("family", tiny.PADDED)
+def test_texts_share_a_call_where_padding_is_harmless(backbone, family):
+    source = BackboneSource(backbone(family))
+    ours, calls = load_backbone(source), []
+    ours.model.register_forward_hook(lambda *arguments: calls.append(1))
+    ours(tiny.batcher(source).batch(np.arange(9), "cpu"), [3])
+    assert len(calls) == 1
+
+
 @pytest.mark.parametrize(("family", "limit"), [("bert", 64), ("roberta", 64), ("mpnet", 64), ("deberta-v3", None)])
 def test_position_limit(backbone, family, limit):
     assert BackboneSource(backbone(family)).position_limit == limit

@@ -28,7 +28,7 @@ CASES = {
 }
 # One launch serves every case, since starting a process costs more than training does.
 WORKER = """
-import json, os, signal, sys
+import json, os, signal, sys, time
 from finetune import cli
 from finetune.training.engine import Engine
 step = Engine.step
@@ -38,8 +38,20 @@ def disturbed(self, rows, index, *rest):
             raise ValueError("the second process broke")
         if "stopped" in self.config.out:
             signal.raise_signal(signal.SIGTERM)
+    # The first process has trained its two folds, and waits for this one.
+    if os.environ["RANK"] == "1" and index == 2 and "late" in self.config.out:
+        while not os.path.exists(f"{self.config.out}/fold-2"):
+            time.sleep(0.05)
+        time.sleep(0.5)
+        signal.raise_signal(signal.SIGTERM)
     return step(self, rows, index, *rest)
 Engine.step = disturbed
+predict = Engine.predict
+def signalled(self, *rest):
+    if os.environ["RANK"] == "1" and "predicting" in self.config.out:
+        signal.raise_signal(signal.SIGTERM)
+    return predict(self, *rest)
+Engine.predict = signalled
 for arguments in json.loads(open(sys.argv[1]).read()):
     try:
         status = cli.main(arguments)
@@ -90,6 +102,8 @@ def test_two_processes_match_one_and_fail_or_stop_together(command, tmp_path):
         command("failing"),
         command("failing-folds", "train.parallel=folds"),
         command("stopped", "train.batch_size=4"),
+        command("late", "train.parallel=folds", "train.batch_size=4"),
+        command("predicting"),
     ]
     (tmp_path / "commands").write_text(json.dumps(commands))
     (tmp_path / "worker.py").write_text(WORKER)
@@ -97,13 +111,15 @@ def test_two_processes_match_one_and_fail_or_stop_together(command, tmp_path):
     result = subprocess.run(launch, env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     for rank in (0, 1):
-        assert (tmp_path / f"commands.{rank}").read_text().split() == ["0", "0", "0", "1", "1", "130"]
+        assert (tmp_path / f"commands.{rank}").read_text().split() == ["0", "0", "0", "1", "1", *["130"] * 3]
     assert result.stderr.count("Process 1 failed: ValueError: the second process broke") == 2
 
     for name in ("steps", "batch-of-one"):
         assert assert_same_as_one_process(command, tmp_path / name, *CASES[name])["fold-0"]["processes"] == 2
     models = assert_same_as_one_process(command, tmp_path / "folds")
     assert [each["rank"] for each in models.values()] == [0, 1, 0]
+    assert (tmp_path / "late/checkpoints/fold-1.safetensors").exists()
+    assert (tmp_path / "predicting/fold-0").exists()
     # What two processes began, one finishes.
     assert (tmp_path / "stopped/checkpoints/fold-0.safetensors").exists()
     assert cli.main(command("stopped", "train.batch_size=4")) == 0

@@ -1,5 +1,7 @@
 """Pseudo-labels and staged training, and the leaks that they must not have."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -95,3 +97,52 @@ def test_a_start_with_another_backbone_or_adapter_is_refused(trained):
         trained(f"model.init_from={first.path}", family="roberta")
     with pytest.raises(UserError, match=r"adapter\.kind=none"):
         trained(f"model.init_from={first.path}", "adapter=lora")
+    with pytest.raises(UserError, match=r"model\.freeze_layers=0"):
+        trained(f"model.init_from={trained('adapter=lora').path}", "adapter=lora", "model.freeze_layers=1")
+
+
+def test_a_starts_backbone_may_move_but_not_change(trained, backbone, tmp_path, capsys):
+    old, new = shutil.copytree(backbone(), tmp_path / "old"), tmp_path / "new"
+    start = f"model.init_from={trained(f'model.backbone={old}').path}"
+    old.rename(new)
+    assert trained(start, f"model.backbone={new}", "model.reinit_layers=1").complete
+    assert "with its head. model.reinit_layers=1 discards" in capsys.readouterr().out
+    shutil.copytree(backbone(initializer_range=0.2), old)
+    with pytest.raises(UserError, match="another backbone"):
+        trained(start, f"model.backbone={old}")
+
+
+def test_one_folds_backbone_cannot_serve_the_other_folds(trained):
+    first = trained()
+    setting = f"model.backbone={first.path / 'fold-0/backbone'}"
+    with pytest.raises(UserError, match=r"model\.backbone: .* fold-1 is scored on.*model\.init_from"):
+        trained(setting)
+    with pytest.raises(UserError, match=r"is a run.*model\.init_from"):
+        trained(f"model.backbone={first.path}")
+    elsewhere = trained(setting, "cv.folds=0", train=tiny.table(seed=1))
+    assert np.isin(first.fitted_keys("fold-0"), elsewhere.fitted_keys("full-0")).all()
+
+
+def test_an_empty_pool_is_refused_and_one_that_a_fold_cannot_use_is_reported(trained, capsys):
+    teacher = trained()
+    with pytest.raises(UserError, match="no rows"):
+        taught(trained, [teacher], tiny.table()[:0])
+    taught(trained, [teacher], teacher.rows.query("fold == 0")[:3], "pseudo.stage=first")
+    assert "fold-0: used 0 of the pool's 3 rows" in capsys.readouterr().out
+
+
+def test_a_pool_is_joined_to_a_table_in_memory(trained):
+    prompts = pd.DataFrame({"topic": [f"topic {k}" for k in range(4)], "prompt": ["story", "idea", "word", "point"]})
+    options = {"join": prompts, "join_on": "topic", "text": ["text", "prompt"]}
+    student = taught(trained, [trained(**options)], tiny.table(5, seed=1), **options)
+    assert student.metrics["models"]["fold-0"]["pool_rows"] == 5
+
+
+@pytest.mark.parametrize("out", ["runs/student", None])
+def test_a_student_that_its_own_glob_matches_resumes(trained, tmp_path, monkeypatch, out):
+    monkeypatch.chdir(tmp_path)
+    teacher = trained(out="runs/teacher")
+    options = {"pseudo.pool": tiny.table(5, seed=1), "pseudo.teachers": ["runs/*"], "out": out}
+    begun, student = trained("cv.only=[0]", **options), trained(**options)
+    assert student.path == begun.path
+    assert [each.path for each in student.sources("teachers")] == [teacher.path]

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 from finetune.errors import UserError
 from finetune.training import checkpoint
@@ -54,6 +55,31 @@ def test_a_signal_at_every_step_changes_nothing(settings, monkeypatch, number, o
     assert taken == [1, 2, 3, 4, 5, 6] * 2
     assert oof(stopped) == oof(calm)
     assert not (Path(stopped.out) / "checkpoints").exists()
+
+
+def stop_after_a_step(config):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        step = Engine.step
+        patch.setattr(Engine, "step", lambda *arguments: signal.raise_signal(signal.SIGTERM) or step(*arguments))
+        train(config)
+    return checkpoint.checkpoint_path(Path(config.out), "fold-0")
+
+
+@pytest.mark.parametrize(("before", "after"), [("bf16", "fp16"), ("fp16", "bf16")])
+def test_the_loss_scale_follows_the_precision_of_the_card_that_resumes(settings, monkeypatch, before, after):
+    config = settings()
+    for precision in (before, after):
+        monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
+        path = stop_after_a_step(config)
+    assert (load_file(path)["loss_scale"] > 1000) == (after == "fp16")
+
+
+def test_a_damaged_checkpoint_is_named(settings):
+    config = settings()
+    path = stop_after_a_step(config)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"fold-0\.safetensors.*Delete it"):
+        train(config)
 
 
 def test_a_full_disk_is_named_and_the_last_checkpoint_survives(settings, monkeypatch, capsys):

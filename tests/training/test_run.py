@@ -142,6 +142,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(settings):
         (["model.reinit_layers=1", "pooling.layers=[1]"], "bert", "does nothing"),
         (["model.freeze_layers=1"], "albert", "not separate"),
         (["adapter=lora", "adapter.modules=[query,valeu]"], "bert", 'Did you mean "value"'),
+        (["adapter=lora", "model.freeze_layers=1", "pooling.layers=[1]"], "bert", "adapter does nothing"),
+        (["model.gradient_checkpointing=true"], "albert", "no gradient checkpointing"),
         (["pooling=cls"], "llama", "pooling=last"),
         (["loss.weights=[1,2,3]"], "bert", "3 values for 2 targets"),
         (["model.backbone=./no/such/folder"], "bert", "model.backbone"),
@@ -152,6 +154,24 @@ def test_mistakes_are_refused_before_weights_are_read(settings, monkeypatch, tmp
     with pytest.raises(UserError, match=message):
         train(settings(*overrides, family=family))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(trained, backbone):
+    with pytest.raises(UserError, match="has 20 embeddings"):
+        trained(f"model.backbone={backbone(vocab_size=20)}")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("convbert", {"embedding_size": 32}), ("big_bird", {"block_size": 2, "num_random_blocks": 1}), ("gpt2", {})],
+)
+def test_a_padded_backbones_prediction_does_not_depend_on_its_neighbours(trained, monkeypatch, family, changes):
+    monkeypatch.setitem(tiny.FAMILIES, family, (family, changes))
+    test = tiny.table(4, seed=1)
+    run = trained("cv.folds=0", "train.head_lr=1e-2", family=family, train=tiny.table(8), test=test)
+    loaded = finetune.load(run.path)
+    alone = [loaded.predict([text])["score"][0] for text in test["text"]]
+    np.testing.assert_allclose(alone, run.submission["score"], atol=1e-5)
 
 
 def test_rescoring_equals_training_with_that_inference_length(trained, tmp_path):
