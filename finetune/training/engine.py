@@ -116,7 +116,7 @@ class Engine:
         if not self.compute.on_gpu:
             return cpu_budget(self.source, int(costs.max()), len(self.optimizer.weights))
         measure = partial(gpu_budget, self.gradients.rehearse, costs, self.compute)
-        return self.gradients.within_memory(measure, costs.argmax(keepdims=True))
+        return self.gradients.within_memory(measure, costs.argmax(axis=0, keepdims=True))
 
     def _storable_layer(self) -> int | None:
         """The highest layer whose output is the same in every pass, and from which the head's layers follow."""
@@ -182,7 +182,7 @@ class Engine:
             stored, budget = self._stored_states(batcher), self.compute.inference_budget(self.source)
 
             def predict(batch: PackedBatch) -> Tensor:
-                return self.regressor.predict(batch, stored and stored.of(batch))
+                return self.regressor.predict(batch, stored.of(batch) if stored else None)
 
             found = run_passes(predict, batcher, mine, self.compute, self.config.train.token_budget or budget)
             self.regressor.train()

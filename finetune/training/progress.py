@@ -32,7 +32,8 @@ class Log:
         self._began = self._flushed = time.monotonic()
         self._printed = -math.inf
         self._earlier_seconds = position.seconds
-        columns = (TextColumn(name), BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
+        # The bar is short, so that the time left fits in 80 columns.
+        columns = (TextColumn(name), BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, transient=True) if speak and bar and sys.stdout.isatty() else None
         if self._bar:
             self._task = self._bar.add_task("", total=steps, completed=position.step)

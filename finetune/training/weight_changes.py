@@ -37,4 +37,4 @@ def perturb(matrices: list[torch.nn.Parameter], settings: Perturbation) -> None:
     for matrix, gradient, scale in zip(matrices, gradients, scales, strict=True):
         limit = matrix.abs() * settings.bound
         # A zero gradient, or one that overflowed fp16, moves nothing.
-        matrix += (gradient * scale).nan_to_num_(0.0, 0.0, 0.0).clamp_(-limit, limit)
+        matrix.add_((gradient * scale).nan_to_num_(0.0, 0.0, 0.0).clamp_(-limit, limit))
