@@ -1,0 +1,67 @@
+"""The docs' `sh` and `python` blocks run, page by page, with tiny backbones standing in for the real ones."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from finetune import cli
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# A folder of the same name comes before the Hub.
+STAND_INS = {
+    "microsoft/deberta-v3-base": "deberta-v3",
+    "microsoft/deberta-v3-large": "deberta-v3",
+    "sentence-transformers/all-MiniLM-L6-v2": "bert",
+    "FacebookAI/roberta-base": "roberta",
+}
+# bash does the quoting, and hands each `finetune` command back to this process, which has its imports already.
+PRELUDE = r"""set -e
+finetune() { printf '%s\037' "$@"; echo; read -r status; return "$status"; }
+"""
+
+
+def run_shell(script):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["bash", "-c", PRELUDE + script], **pipes) as shell:
+        for line in shell.stdout:
+            if line.endswith("\037\n"):
+                print(cli.main(line.split("\037")[:-1]), file=shell.stdin, flush=True)
+    assert shell.returncode == 0, script
+
+
+@pytest.mark.parametrize("page", [each for each in PAGES if BLOCK.search(each.read_text())], ids=lambda page: page.name)
+def test_the_commands_run(page, backbone, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name, family in STAND_INS.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(backbone(family))
+    names = {"id": "text_id", "text": "full_text", "topic": "prompt", "score": "cohesion", "size": "syntax"}
+    tiny.table(15).rename(columns=names).to_csv("train.csv", index=False)
+    for seed, name in enumerate(("test.csv", "new.csv"), 1):
+        tiny.table(4, seed).rename(columns=names).iloc[:, :3].to_csv(name, index=False)
+
+    variables = {}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "sh":
+            run_shell(code)
+        else:
+            exec(code, variables)
+    assert list(tmp_path.glob("runs/**/metrics.json"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
