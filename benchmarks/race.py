@@ -1,5 +1,6 @@
 """Runs contenders on cases: start-up side by side, then each alone on the device."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,9 @@ class Race:
 
     def run(self, heats: Sequence[Heat], rehearse: bool) -> Iterator[dict[str, Result]]:
         """Each heat's results by contender, which are also recorded as they come."""
+        if heats and not self.gpu:
+            # A C++ compiler that is ended at its time limit leaves a broken library in the cache.
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(heats[0].case.scratch / "inductor"))
         queues: dict[object, list[tuple[Contender, Case]]] = {}
         for heat in heats:
             for contender in heat.contenders:
