@@ -207,8 +207,8 @@ def _idle_around_training(config: TrainConfig, sweeping: bool) -> Idle:
     yield "sweep.keep_best", not sweeping and bool(config.sweep.keep_best), "without -m. Run a sweep, or remove it."
     yield (
         "trust_code",
-        config.trust_code and not (config.pseudo.teachers or config.model.init_from),
-        "here: it is for pseudo.teachers and model.init_from. A class that you name yourself needs no trust_code.",
+        config.trust_code and not config.pseudo.teachers,
+        "here: it is for pseudo.teachers. A class that you name yourself needs no trust_code.",
     )
 
 

@@ -152,7 +152,7 @@ class TrainConfig:
     sweep: Sweep = field(default_factory=Sweep, metadata=OUTSIDE_IDENTITY)
     fast: Fast = field(default="auto", metadata=OUTSIDE_IDENTITY)
     dry_run: bool = field(default=False, metadata=OUTSIDE_IDENTITY)
-    # Lets a teacher or starting run import the pooling class that it names.
+    # Lets a teacher import the pooling class that it names.
     trust_code: bool = field(default=False, metadata=OUTSIDE_IDENTITY)
     out: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
 

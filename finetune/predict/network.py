@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from finetune.config.parse import parse
@@ -56,7 +57,9 @@ class Predictor:
     def _apply(self, name: str, batcher: Batcher, models: int) -> np.ndarray:
         def load(index: int, tokens: int) -> Callable[[PackedBatch], Tensor]:
             # One compilation serves all the models, so their tokens together may repay it.
-            return self._regressor(name, index, tokens * models).predict
+            predict = self._regressor(name, index, tokens * models).predict
+            # Inference mode trims each operation's overhead, but would compile a GPU's layers a second time.
+            return predict if self._computes[index].on_gpu else torch.inference_mode()(predict)
 
         return spread_passes(load, batcher, self._computes, self._source)
 

@@ -71,7 +71,7 @@ class Engine:
         self._start = start
         if start:
             self.regressor.load(start.folder, start.with_head)
-        choose_trainable(backbone, config.model, batcher.encoded.ids)
+        choose_trainable(backbone, config.model, max(head.layers), batcher.encoded.ids)
         self._new_objective = partial(Objective, config.loss, config.data.targets, head.pooled_width, classes=classes)
         self.objective = self._new_objective().to(compute.device)
         groups = parameter_groups(backbone, [head, self.objective], config.train)

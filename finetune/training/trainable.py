@@ -16,13 +16,13 @@ class ParameterGroup(NamedTuple):
     parameters: list[nn.Parameter]
 
 
-def choose_trainable(backbone: Backbone, settings: Model, ids: np.ndarray) -> None:
-    """Freeze what the settings ask, and of the word embeddings train only the rows in `ids`."""
-    if settings.freeze_layers or settings.freeze_embeddings:
-        # Level 0 includes DeBERTa's position table: every layer reads it, so lower layers would still change.
-        for parameter, level in backbone.levels().items():
-            if level <= settings.freeze_layers:
-                parameter.requires_grad_(False)
+def choose_trainable(backbone: Backbone, settings: Model, top: int, ids: np.ndarray) -> None:
+    """Freeze what the settings ask and what lies above layer `top`. Of the word embeddings, only `ids` train."""
+    # Level 0 includes DeBERTa's position table: every layer reads it, so lower layers would still change.
+    lowest = settings.freeze_layers + 1 if settings.freeze_layers or settings.freeze_embeddings else 0
+    for parameter, level in backbone.levels().items():
+        if level < lowest or (level > top and backbone.layers):
+            parameter.requires_grad_(False)
     table = backbone.model.get_input_embeddings()
     if isinstance(table, nn.Embedding) and table.weight.requires_grad:
         backbone.model.set_input_embeddings(UsedRows(table, ids))

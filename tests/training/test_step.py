@@ -55,6 +55,11 @@ def test_frozen_layers_run_once_and_give_the_same_gradient(engine, family, adapt
     torch.testing.assert_close(gradient(stored), gradient(plain), atol=1e-5, rtol=1e-5)
 
 
+def test_layers_above_those_pooled_are_not_trained(engine):
+    layers = engine("pooling.layers=[2]").regressor.backbone.layers
+    assert [any(each.requires_grad for each in layer.parameters()) for layer in layers] == [True, True, False]
+
+
 def test_states_are_not_stored_when_dropout_changes_them(engine):
     assert engine("model.freeze_layers=2", "model.dropout=0.1").gradients.stored is None
 
