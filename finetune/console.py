@@ -21,6 +21,11 @@ def say(text: str = "", *, every_process: bool = False) -> None:
         print(printable(text), flush=True)
 
 
+def size(count: float) -> str:
+    """A number of bytes."""
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table, with floats to four decimals."""
     if not is_main_process():

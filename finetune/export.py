@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.export import ExportConfig
-from finetune.console import is_main_process, say
+from finetune.console import is_main_process, say, size
 from finetune.errors import UserError
 from finetune.paths import user_path
-from finetune.predict.combiner import Combiner
-from finetune.predict.ensemble import FINAL
 from finetune.runs.files import atomic_folder, reading, write_json, write_text, write_yaml
 from finetune.runs.folder import safe_name
+from finetune.runs.needs import needed_runs
 from finetune.runs.places import is_run
 from finetune.runs.run import Run
 from finetune.wheel import WHEEL_NAME, write_wheel
@@ -37,7 +36,10 @@ finetune.predict(bundle, "test.csv", output="submission.csv"{options})
 def export(config: ExportConfig) -> Path:
     assert config.run is not None and config.out is not None
     run, out = Run(config.run), user_path(config.out)
-    runs = _needed(run)
+    run.require_weights()
+    runs = needed_runs(run)
+    for each in runs:
+        each.require_weights()
     if not is_main_process() or _already_there(run, out, config.half):
         say(f"{out} already holds this export.")
         return out
@@ -49,25 +51,10 @@ def export(config: ExportConfig) -> Path:
         lines = _INSTRUCTIONS.format(bundle=str(out), wheel=WHEEL_NAME, options=bundle.options)
         about = f"Set `bundle` to this folder. It needs {', '.join(sorted(bundle.libraries))}."
         write_text(folder / "README.md", f"# Predicting offline\n\n{about}\n\n```python\n{lines}```\n")
-    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
-    say(f"Exported {run} to {out} ({size / 1e6:,.0f} MB). To predict offline, paste this, also in README.md there:\n")
+    total = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    say(f"Exported {run} to {out} ({size(total)}). To predict offline, paste this, also in README.md there:\n")
     say(lines)
     return out
-
-
-def _needed(run: Run) -> list[Run]:
-    """`run`, then every run that its predictions come from, once each."""
-    run.require_weights()
-    below = (each for _, _, source in _sources(run) for each in _needed(source))
-    return list({each.path.resolve(): each for each in (run, *below)}.values())
-
-
-def _sources(run: Run) -> list[tuple[str, int, Run]]:
-    """Teachers, starting points and members with no weight play no part in predicting."""
-    if run.kind == "rescore":
-        return [("source", 0, run.source("source"))]
-    members = Combiner.load(run.path / FINAL).members if run.kind in ("blend", "stack") else []
-    return [("members", index, run.source("members", index)) for index in members]
 
 
 def _already_there(run: Run, out: Path, half: bool) -> bool:
@@ -79,6 +66,8 @@ def _already_there(run: Run, out: Path, half: bool) -> bool:
         )
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder. Nothing was changed. Choose another `out`.")
+    if out.resolve() == Path.cwd() or out.is_mount():  # An export appears whole by taking the folder's place.
+        raise UserError(f"{out} is the working folder or a mount point. Name a new one in it: out={out / 'bundle'}")
     return False
 
 
@@ -110,8 +99,8 @@ class _Bundle:
         sources = {
             role: [each | {"path": None} for each in records] for role, records in run.manifest["sources"].items()
         }
-        for role, index, source in _sources(run):
-            sources[role][index]["path"] = os.path.relpath(self.folders[source.path.resolve()], folder)
+        for role, index in run.needs():
+            sources[role][index]["path"] = os.path.relpath(self.folders[run.source(role, index).path.resolve()], folder)
         write_yaml(folder / "config.yaml", config)
         write_json(folder / "metrics.json", run.metrics)
         write_json(folder / "run.json", run.manifest | {"sources": sources, "exported": exported})

@@ -21,6 +21,12 @@ def higher_is_better(name: str) -> bool:
     return name in ("pearson", "spearman", "qwk", "accuracy")
 
 
+def as_loss(name: str, score: Any) -> Any:
+    """A score, or an array of them, turned so that lower is better. An undefined one is the worst."""
+    score = np.asarray(score, float)
+    return np.where(np.isnan(score), np.inf, -score if higher_is_better(name) else score)[()]
+
+
 def check_labels(name: str, truth: np.ndarray, targets: Sequence[str]) -> None:
     """Refuse labels that the metric is not defined for."""
     for target, column in zip(targets, truth.T, strict=True):
@@ -67,7 +73,7 @@ def decide(name: str, truth: np.ndarray, predictions: np.ndarray, folds: np.ndar
     grades = np.empty(predictions.shape)
     for fold in np.unique(folds):
         held = folds == fold
-        fitted = _fit(truth[~held], predictions[~held]) if not held.all() else None
+        fitted = fit_all_thresholds(truth[~held], predictions[~held]) if not held.all() else None
         grades[held] = _grades(truth, predictions[held], fitted)
     return grades
 
@@ -111,7 +117,7 @@ def summarise(
         "others": {other: score_decided(other, truth, predictions, one_choice) for other in others if other != name},
     }
     if name == "qwk":
-        summary["thresholds"] = _fit(truth, predictions)
+        summary["thresholds"] = fit_all_thresholds(truth, predictions)
     return summary
 
 
@@ -178,7 +184,7 @@ def _ranks(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), np.nan, ranks)
 
 
-def _fit(truth: np.ndarray, predictions: np.ndarray) -> list[Thresholds]:
+def fit_all_thresholds(truth: np.ndarray, predictions: np.ndarray) -> list[Thresholds]:
     return [fit_thresholds(*pair) for pair in zip(truth.T, predictions.T, strict=True)]
 
 

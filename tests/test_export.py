@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -64,6 +65,9 @@ def made_here(backbone, tmp_path_factory):
     for run, out, message in ((own, "first", "another export"), (blend, "work", "not an empty folder")):
         with pytest.raises(UserError, match=message):
             finetune.export(run, out=folder / out)
+    (empty := folder / "empty").mkdir()
+    with chdir(empty), pytest.raises(UserError, match="working folder"):
+        finetune.export(own, out=".")
     shutil.rmtree(own.path / "fold-1/backbone")
     with pytest.raises(UserError, match="lost some weights of fold-1"):
         finetune.export(blend, out=folder / "none")
@@ -119,3 +123,20 @@ def test_the_wheel_is_the_whole_package(made_here):
     for pattern in (r"finetune/conf/pooling/.*yaml", r"finetune/report/.*html", r"hydra_plugins/.*/sweeper\.py"):
         assert any(re.fullmatch(pattern, name) for name in names)
     assert not [name for name in names if name.endswith(".pyc")]
+
+
+def test_a_qlora_run_its_rescore_and_a_stack_each_predict_after_a_move(backbone, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    work = tmp_path / "work"
+    shutil.copytree(backbone(), work / "backbone")
+    shared = {"id": "id", "test": TEST, "model": {"backbone": work / "backbone"}, "cv": {"folds": 2}}
+    quick = ["train.epochs=1", "train.lr=1e-2"]
+    qlora = finetune.train(TRAIN, "text", "score", adapter="qlora", out=work / "qlora", overrides=quick, **shared)
+    probe = finetune.probe(TRAIN, "text", "score", out=work / "probe", **shared)
+    runs = [qlora, probe, finetune.rescore(qlora, max_length=10, out=work / "rescored")]
+    runs.append(finetune.stack(runs, out=work / "stack"))
+    expected = {finetune.export(run, out=tmp_path / "here" / run.path.name).name: run.submission for run in runs}
+    shutil.rmtree(work)
+    (tmp_path / "here").rename(tmp_path / "there")
+    for name, submission in expected.items():
+        pd.testing.assert_frame_equal(finetune.load(tmp_path / "there" / name).predict(TEST), submission, rtol=1e-5)

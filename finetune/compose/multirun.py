@@ -82,7 +82,7 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
     trials = check_points(composer, fixed, corners(space) if searching else grid(space))
 
     # Everything above is quick, so that a mistyped setting is reported at once.
-    from finetune.runs.run import shown
+    from finetune.runs.places import shown
     from finetune.sweep.summary import summarise
     from finetune.sweep.trials import on_main, open_sweep
 

@@ -4,13 +4,13 @@ The syntax is Hydra's, but the setting's type decides how a value is read. Hydra
 quotes around commas, brackets, `=` and non-ASCII letters, and turns a folder named `1e5` into a number.
 """
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
 
 from finetune.config.parse import alternatives, is_section, other_keys, setting_types, unknown_key
 from finetune.errors import UserError
+from finetune.paths import is_path
 
 Key = tuple[str, ...]
 
@@ -111,10 +111,6 @@ def split_items(raw: str, separator: str = ",", limit: int | None = None) -> lis
         position += 1
     last = raw[start:].strip()
     return [*items, last] if last else items
-
-
-def is_path(raw: str) -> bool:
-    return os.path.exists(raw)  # noqa: PTH110  Path.exists raises on a name that is too long.
 
 
 def _item_type(kind: Any, container: type) -> Any:

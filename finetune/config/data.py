@@ -53,3 +53,8 @@ class CrossValidation:
     full_fits: int = field(default=0, metadata=limits(0))
     # Which models predict new text. `auto` is all that the run has.
     predict_with: Literal["auto", "folds", "full"] = "auto"
+
+
+def listed(source: Any) -> list[Any]:
+    """The tables of a setting that takes none, one or several."""
+    return list(source) if isinstance(source, list | tuple) else [] if source is None else [source]

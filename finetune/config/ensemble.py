@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from finetune.config.data import Metric
 from finetune.config.fields import OUTSIDE_IDENTITY, limits
+from finetune.config.rules import check_file_settings
 from finetune.errors import UserError
 
 
@@ -92,6 +93,7 @@ class StackConfig:
                 raise UserError(f"{key} does nothing without data.train, the table of feature columns. Name it.")
         if self.data.train is not None and not (self.features.text_columns or self.features.columns):
             raise UserError("data.train does nothing without features.lengths, features.overlap or features.columns.")
+        check_file_settings("data.", [self.data.train, self.data.test], [self.data.join], given)
         if self.data.join_on and self.data.join is None:
             raise UserError("data.join_on does nothing without data.join, the second table. Name it.")
         if self.features.overlap and (len(self.features.overlap) != 2 or len(set(self.features.overlap)) != 2):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from finetune.config.rules import check_file_settings
 from finetune.config.train import Fast
 from finetune.errors import UserError
 
@@ -30,3 +31,4 @@ class PredictConfig:
         for key, example in (("run", "runs/base"), ("input", "new.csv"), ("output", "scores.csv")):
             if getattr(self, key) is None:
                 raise UserError(f"predict needs {key}, such as {key}={example}.")
+        check_file_settings("", [self.input], [self.sample, self.join], given)

@@ -3,11 +3,13 @@
 `given` holds the dotted keys that the user set. A shipped recipe's value may lie idle; the user's may not.
 """
 
+import re
 from collections.abc import Iterator
 from os import PathLike
 from typing import Any
 
-from finetune.config.data import CrossValidation, Data
+from finetune.config.data import CrossValidation, Data, listed
+from finetune.config.roles import check_roles
 from finetune.config.train import TrainConfig
 from finetune.errors import UserError
 
@@ -16,7 +18,8 @@ Idle = Iterator[tuple[str, bool, str]]
 # Whether the settings cannot work, and what to say.
 Conflicts = Iterator[tuple[bool, str]]
 
-_NOT_TEXT_FILES = (".parquet", ".pq")
+_SELF_DESCRIBING = (".parquet", ".pq", ".jsonl", ".ndjson", ".json")
+_WORKBOOK = re.compile(r"\.xls[xm](#|$)")
 
 
 class IdleSetting(UserError):
@@ -29,11 +32,14 @@ class IdleSetting(UserError):
 
 def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None:
     """Check any command's settings. Rules of its own are in its `check(given)` method."""
-    if isinstance(getattr(config, "data", None), Data):
-        _refuse_conflicts(_data_conflicts(config.data))
+    if isinstance(data := getattr(config, "data", None), Data):
+        _refuse_conflicts(_data_conflicts(data))
+        check_roles(data)
         _refuse_conflicts(_fold_conflicts(config.cv))
-        _refuse_idle(_idle_data(config.data), given)
+        _refuse_idle(_idle_data(data), given)
         _refuse_idle(_idle_folds(config.cv), given)
+        pool = config.pseudo.pool if isinstance(config, TrainConfig) else None
+        check_file_settings("data.", [data.train, data.test, pool], [data.join], given)
     if isinstance(config, TrainConfig):
         _refuse_conflicts(_training_conflicts(config))
         _refuse_idle(_idle_model(config), given)
@@ -41,6 +47,25 @@ def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None
         _refuse_idle(_idle_around_training(config, sweeping), given)
     if hasattr(config, "check"):
         config.check(given)
+
+
+def check_file_settings(prefix: str, tables: list[Any], others: list[Any], given: set[str]) -> None:
+    """`encoding` acts on CSV files only, and `columns` on those and on workbooks, though not on `others`."""
+
+    def files(sources: list[Any]) -> list[str]:
+        paths = [str(each).lower() for source in sources for each in listed(source) if isinstance(each, str | PathLike)]
+        return [
+            path
+            for path in paths
+            if not (path.startswith("hf://") or path.removesuffix(".gz").endswith(_SELF_DESCRIBING))
+        ]
+
+    encoded = [path for path in files([*tables, *others]) if not _WORKBOOK.search(path)]
+    rules = [
+        (f"{prefix}encoding", not encoded, "here: it applies to CSV and TSV files, and none is read. Remove it."),
+        (f"{prefix}columns", not files(tables), "here: these tables name their own columns. Remove it."),
+    ]
+    _refuse_idle(iter(rules), given)
 
 
 def _refuse_conflicts(conflicts: Conflicts) -> None:
@@ -57,17 +82,9 @@ def _refuse_idle(rules: Idle, given: set[str]) -> None:
 
 
 def _data_conflicts(data: Data) -> Conflicts:
-    yield not _sources(data.train), "data.train is not set. Name the file of texts and scores: data.train=train.csv"
+    yield not listed(data.train), "data.train is not set. Name the file of texts and scores: data.train=train.csv"
     yield not (data.text or data.template), "data.text is not set. Name the column of texts: data.text=full_text"
     yield not data.targets, "data.targets is not set. Name the columns to predict: 'data.targets=[cohesion,syntax]'"
-    for key, names in {"text": data.text, "targets": data.targets, "features": data.features}.items():
-        repeated = [name for name in names if names.count(name) > 1]
-        yield bool(repeated), f'data.{key} names "{"".join(repeated[:1])}" twice. List each column once.'
-    inputs = {"the text": data.text_columns, "data.features": data.features, "data.id": [data.id] if data.id else []}
-    for role, columns in inputs.items():
-        for name in data.targets:
-            yield name in columns, f'"{name}" is in both data.targets and {role}. Take it out of one of them.'
-    yield data.join is not None and not data.join_on, "data.join needs data.join_on, the column that both tables share."
 
 
 def _fold_conflicts(cv: CrossValidation) -> Conflicts:
@@ -109,7 +126,7 @@ def _training_conflicts(config: TrainConfig) -> Conflicts:
             used and train.evals_per_epoch == 0,
             f"{setting} needs evaluations during training. Set train.evals_per_epoch to 1 or more, or {undo}.",
         )
-    pool = bool(_sources(pseudo.pool))
+    pool = bool(listed(pseudo.pool))
     yield pool and not pseudo.teachers, "pseudo.pool needs pseudo.teachers, the runs that label it."
     yield bool(pseudo.teachers) and not pool, "pseudo.teachers needs pseudo.pool, the unlabelled texts to label."
 
@@ -194,14 +211,6 @@ def _idle_training(config: TrainConfig) -> Idle:
 
 
 def _idle_around_training(config: TrainConfig, sweeping: bool) -> Idle:
-    data = config.data
-    sources = [each for source in (data.train, data.test, data.join, config.pseudo.pool) for each in _sources(source)]
-    for key in ("data.encoding", "data.columns"):
-        yield (
-            key,
-            not any(map(_is_saved_table, sources)),
-            "here: it applies to text files, and none is read. Remove it.",
-        )
     for name in ("project", "entity", "mode"):
         yield f"tracking.{name}", config.tracking.kind == "none", "without tracking=wandb. Add that, or remove it."
     yield "sweep.keep_best", not sweeping and bool(config.sweep.keep_best), "without -m. Run a sweep, or remove it."
@@ -210,13 +219,3 @@ def _idle_around_training(config: TrainConfig, sweeping: bool) -> Idle:
         config.trust_code and not config.pseudo.teachers,
         "here: it is for pseudo.teachers. A class that you name yourself needs no trust_code.",
     )
-
-
-def _sources(source: Any) -> list[Any]:
-    return source if isinstance(source, list) else [] if source is None else [source]
-
-
-def _is_saved_table(source: Any) -> bool:
-    """Whether a source may be a file that has an encoding and can lack a header."""
-    is_file = isinstance(source, str | PathLike) and not str(source).startswith("hf://")
-    return is_file and not str(source).lower().endswith(_NOT_TEXT_FILES)

@@ -18,6 +18,8 @@ MOST_CHARACTERS = 10_000_000
 
 TOO_LONG = f"over the limit of {MOST_CHARACTERS:,} characters for one text. Shorten it, or split it into several rows."
 
+_STRING = pd.StringDtype("pyarrow", np.nan)
+
 
 @dataclass
 class Piece:
@@ -90,6 +92,11 @@ def as_text(cell: Any) -> str:
     return str(cell.date() if isinstance(cell, datetime) and cell.time() == time() else cell)
 
 
+def pandas_strings(cells: Any) -> Any:
+    """Arrow's large strings as a pandas column, with no copy."""
+    return pd.arrays.ArrowStringArray(cells, dtype=_STRING)  # type: ignore[call-arg]
+
+
 def is_text(column: Any) -> bool:
     return bool(pa.types.is_large_string(column.type) or pa.types.is_string(column.type))
 
@@ -128,7 +135,6 @@ def pieces_of_records(
         if not numbers:
             return
         piece = Piece(table, header, {}, np.array(numbers), unit)
-        for name, (_, cells) in zip(places, columns, strict=True):
-            piece.add_cells(name, cells)
-        del columns, cells
+        for name in places:  # Each list goes as soon as Arrow has its copy.
+            piece.add_cells(name, columns.pop(0)[1])
         yield piece

@@ -14,25 +14,6 @@ from finetune.errors import UserError
 _TOTAL = re.compile(r"(grand |sub)?(totals?|totale|totaal|sum|summe|gesamt|average|mean|итого|合计|合計):?", re.I)
 
 
-def check_roles(data: Data, columns: Sequence[str]) -> None:
-    """Refuse a column whose name or second role would give a wrong result."""
-    inputs = [*data.text_columns, *data.features]
-    for place, name in enumerate(data.targets):
-        if name in data.targets[:place]:
-            raise UserError(f'data.targets names "{name}" twice. Name it once.')
-        if name in inputs:
-            raise UserError(f'"{name}" is both a target and an input, so the model would see its label. Keep one.')
-    if data.id in (*data.targets, *data.features, data.weight or ""):
-        raise UserError(f'"{data.id}" is both the id and a number to learn from. Choose another data.id, or unset it.')
-    if not data.id and data.id_column in columns:
-        raise UserError('Without data.id, rows are numbered in a column "id". Rename your "id", or set data.id.')
-    if "fold" in (data.id, data.weight, *inputs, *data.targets):
-        raise UserError('A run keeps its folds in a column "fold". Rename yours, or use it as cv.column only.')
-    for target in data.targets:
-        if f"pred_{target}" in (data.id, *data.targets):
-            raise UserError(f'oof.csv keeps the predictions of "{target}" in a column "pred_{target}". Rename yours.')
-
-
 def check_repeats(values: "pd.Series[str]", pieces: Sequence[Piece], name: str, advice: str) -> None:
     if (again := first(values.duplicated())) is None:
         return

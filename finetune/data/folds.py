@@ -15,8 +15,6 @@ _PLACED = 4000
 
 def assign_folds(rows: pd.DataFrame, data: Data, cv: CrossValidation, imported: np.ndarray | None = None) -> np.ndarray:
     """Each row's fold. Rows in fold -1 are always trained on and never scored."""
-    if cv.group == "fold":
-        raise UserError('A run keeps its folds in a column "fold". To use yours, set cv.column=fold, not cv.group.')
     groups = _group_keys(rows, data, cv.group) if cv.group else None
     if imported is not None or cv.column:
         folds = _read_folds(rows, data, str(cv.column)) if imported is None else np.asarray(imported, np.int64)

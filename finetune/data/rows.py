@@ -11,10 +11,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from finetune.config.data import Data
-from finetune.data.cells import Piece, first, is_blank, is_text, quoted
-from finetune.data.checks import TotalsRow, check_repeats, check_roles, check_trainable
-from finetune.data.header import MissingColumn, Wanted
+from finetune.config.data import Data, listed
+from finetune.config.roles import check_roles
+from finetune.console import say
+from finetune.data.cells import Piece, first, is_blank, is_text, pandas_strings, quoted
+from finetune.data.checks import TotalsRow, check_repeats, check_trainable
+from finetune.data.header import MissingColumn, Wanted, plain_name
 from finetune.data.numeric import Numbers
 from finetune.data.table import read_pieces, source_name
 from finetune.data.write import restore
@@ -26,7 +28,6 @@ MOST_ROWS = 5_000_000
 """Held in memory at once. `stream_rows` has no limit."""
 
 _PIECE_ROWS = 50_000
-_STRING = pd.StringDtype("pyarrow", np.nan)
 
 
 def load_rows(
@@ -110,15 +111,13 @@ class _Reader:
         self.required = [name for name in self.columns if name not in optional]
         self.wanted = Wanted(self.required, optional, data.targets, data.columns, data.encoding)
         if data.join is not None:
-            if not data.join_on:
-                raise UserError("data.join needs data.join_on, the column that the two tables share.")
-            either = list(dict.fromkeys([*self.columns, data.join_on]))
+            either = list(dict.fromkeys([*self.columns, str(data.join_on)]))
             self.wanted = replace(self.wanted, required=(), optional=either)
         self.second_tables: dict[tuple[str, ...], tuple[pd.Index, pd.DataFrame]] = {}
 
     def read(self, source: Any, size: int, *, limited: bool) -> Iterator[tuple[Piece, pd.DataFrame]]:
         count = 0
-        for each in source if isinstance(source, list | tuple) and source else [source]:
+        for each in listed(source) or [source]:
             numbers, totals, start = Numbers(), TotalsRow(self.texts), count
             # A program may ask for the score of an empty text, or of no text. A file like that is a mistake.
             asked = self.labels != "required" and isinstance(each, pd.DataFrame)
@@ -127,6 +126,13 @@ class _Reader:
             for piece in _held(pieces, count) if limited else pieces:
                 columns = self._convert(piece, numbers, [name for name in self.columns if name in piece.columns])
                 totals.add(piece, columns)
+                # Scores that come back under an `id` which is not the file's would be joined to the wrong rows.
+                scored = self.labels == "optional" or not (limited or asked)
+                if scored and not (count or self.data.id) and "id" in map(plain_name, piece.header):
+                    say(
+                        f'The "id" of the predictions is the row number, not the "id" of {piece.table}. '
+                        "To keep that one, set data.id (in predict, id)."
+                    )
                 own = [columns[name] for name in self.texts if name in columns]
                 has_text = (
                     has_text or not own or any(not is_text(cells) or not np.all(is_blank(cells)) for cells in own)
@@ -187,7 +193,7 @@ class _Reader:
     def _second_table(self, key: str, names: Sequence[str]) -> tuple[pd.Index, pd.DataFrame]:
         wanted = Wanted([key, *names], encoding=self.data.encoding)
         frames, keys, places = [], [], []
-        for source in self.data.join if isinstance(self.data.join, list) else [self.data.join]:
+        for source in listed(self.data.join):
             numbers = Numbers()
             for piece in _held(read_pieces(source, wanted, _PIECE_ROWS), 0):
                 columns = self._convert(piece, numbers, names)
@@ -217,8 +223,7 @@ def _held(pieces: Iterator[Piece], before: int) -> Iterator[Piece]:
 def _for_pandas(cells: Any) -> Any:
     if not isinstance(cells, pa.Array):
         return cells
-    text = cells if cells.type == pa.large_string() else cells.cast(pa.large_string())
-    return pd.arrays.ArrowStringArray(text, dtype=_STRING)  # type: ignore[call-arg]
+    return pandas_strings(cells if cells.type == pa.large_string() else cells.cast(pa.large_string()))
 
 
 def _ids(piece: Piece, name: str) -> Any:

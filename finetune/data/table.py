@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,25 @@ WORKBOOKS = (".xlsx", ".xlsm")
 UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".7z", ".pkl", ".pickle", ".feather", ".arrow")
 
 
+@dataclass(frozen=True)
+class EncodedFile:
+    """A file that has its own encoding, whatever the other tables' is."""
+
+    path: str
+    encoding: str
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        return self.path
+
+
 def read_pieces(source: Any, wanted: Wanted, size: int) -> Iterator[Piece]:
     """The source's wanted columns, `size` rows at a time."""
-    if isinstance(source, pd.DataFrame):
+    if isinstance(source, EncodedFile):
+        yield from read_pieces(source.path, replace(wanted, encoding=source.encoding), size)
+    elif isinstance(source, pd.DataFrame):
         yield from _read_frame(source, wanted, size)
     elif isinstance(source, str) and source.startswith("hf://"):
         yield from _read_dataset(_hub_dataset(source), source, wanted, size)
@@ -40,6 +57,8 @@ def read_pieces(source: Any, wanted: Wanted, size: int) -> Iterator[Piece]:
 
 
 def source_name(source: Any) -> str:
+    if isinstance(source, list):
+        return ", ".join(map(source_name, source))
     return str(source) if isinstance(source, str | os.PathLike) else "The table"
 
 

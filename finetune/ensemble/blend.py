@@ -13,7 +13,7 @@ from finetune.ensemble.methods import Blender, Fit, Method
 from finetune.ensemble.splits import Splits
 from finetune.errors import UserError
 from finetune.predict.combiner import Combiner
-from finetune.predict.ensemble import FINAL
+from finetune.runs.places import FINAL
 from finetune.runs.run import Run
 
 _STEPS_SHOWN = 15

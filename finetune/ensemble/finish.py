@@ -1,7 +1,6 @@
 """From fitted combiners to a run folder. Blends and stacks share it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
@@ -13,25 +12,16 @@ from finetune.config.ensemble import BlendConfig, StackConfig
 from finetune.config.parse import to_dict
 from finetune.console import say
 from finetune.ensemble.members import Members
+from finetune.ensemble.own_inputs import OwnInputs
 from finetune.ensemble.rows import shared_inputs, submitted_rows, training_rows
 from finetune.metrics import summarise
 from finetune.predict.combiner import Combiner
-from finetune.predict.ensemble import FINAL
 from finetune.runs.files import atomic_folder
 from finetune.runs.folder import start_run
+from finetune.runs.needs import note_needs
+from finetune.runs.places import FINAL, fold_of
 from finetune.runs.results import show_results, write_results
 from finetune.runs.run import Run
-
-
-@dataclass
-class OwnInputs:
-    """What a stack reads beside its members' predictions."""
-
-    data: Data
-    rows: pd.DataFrame  # The training rows' columns.
-    values: np.ndarray  # [rows, features]
-    # Test rows -> those rows with its columns, and their features. None if the columns are not to be had.
-    for_test: Callable[[pd.DataFrame], tuple[pd.DataFrame, np.ndarray] | None]
 
 
 def nested_predictions(members: Members, models: Mapping[str, Combiner], own: OwnInputs | None = None) -> np.ndarray:
@@ -39,7 +29,7 @@ def nested_predictions(members: Members, models: Mapping[str, Combiner], own: Ow
     oof = np.full(members.truth.shape, np.nan)
     for name, combiner in models.items():
         if name != FINAL:
-            rows = np.flatnonzero(members.folds == int(name.removeprefix("fold-")))
+            rows = np.flatnonzero(members.folds == fold_of(name))
             oof[rows] = _apply(combiner, members, rows, own)
     return oof
 
@@ -74,6 +64,7 @@ def finish(
             if not (run.path / name).exists():
                 with atomic_folder(run.path / name) as folder:
                     combiner.save(folder)
+    note_needs(run)
 
     in_sample = score_of(members, _apply(final, members, np.arange(len(members.truth)), own))
     oof = nested_predictions(members, models, own)
@@ -83,6 +74,8 @@ def finish(
         f"Nested CV: {score_of(members, oof):,.4f}, with each fold predicted from a fit on the other folds. "
         f"In-sample: {in_sample:,.4f}, scored on the rows that it was fitted on, and so too good."
     )
+    if dropped := [each for each in used if each.weights_dropped]:
+        say(f"This {kind} cannot predict new text: it needs {dropped[0]}, whose weights were dropped.")
     return run
 
 

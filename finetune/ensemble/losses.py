@@ -20,10 +20,6 @@ class Losses(Protocol):
         """For each member, the lowest loss of `(1 - share) * blend + share * member`, and that share."""
 
 
-def loss(metric: str, score: float | np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(score), np.inf, -score if metrics.higher_is_better(metric) else score)
-
-
 def products(predictions: np.ndarray, truth: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """The Gram matrix of [each member's residuals, the centred label, 1] over labelled rows: [targets, m+2, m+2].
 
@@ -71,12 +67,14 @@ class GramLosses:
         """[targets, members, shares] moments of the residuals -> [members, shares]."""
         with np.errstate(invalid="ignore", divide="ignore"):
             if self.metric != "pearson":
-                return loss(self.metric, np.sqrt(np.maximum(squares, 0)).sum(0) / len(squares))
+                return metrics.as_loss(self.metric, np.sqrt(np.maximum(squares, 0)).sum(0) / len(squares))
             label = self.label_variance[:, None, None]
             variance = label + 2 * with_label + squares
             # A constant's variance comes out as rounding noise.
             variance = np.where(variance > 1e-12 * (label + squares), variance, np.nan)
-            return loss(self.metric, ((label + with_label) / np.sqrt(label * variance)).sum(0) / len(squares))
+            return metrics.as_loss(
+                self.metric, ((label + with_label) / np.sqrt(label * variance)).sum(0) / len(squares)
+            )
 
 
 class RowLosses:
@@ -115,4 +113,4 @@ class RowLosses:
     def _loss(self, blend: np.ndarray) -> float:
         if self.metric == "mae":
             return float(np.abs(blend) @ self.cell_weights)
-        return float(loss(self.metric, metrics.score_decided(self.metric, self.truth, blend, self.one_choice)))
+        return metrics.as_loss(self.metric, metrics.score_decided(self.metric, self.truth, blend, self.one_choice))

@@ -9,13 +9,13 @@ import pandas as pd
 
 from finetune import metrics
 from finetune.config.data import Metric
+from finetune.console import say
 from finetune.errors import UserError
 from finetune.paths import user_path
-from finetune.runs.run import FOREIGN, Run, find_runs
+from finetune.runs.matching import aligned, other_labels
+from finetune.runs.places import ENDED_EARLY
+from finetune.runs.run import COMBINED, FOREIGN, Run, find_runs
 from finetune.runs.tables import predictions_of
-
-_LABEL_TOLERANCE = 1e-4
-"""As a share of a target's standard deviation: other programs round their labels."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Members:
 
 
 def gather_members(patterns: list[str], out: str | None, metric: Metric | None) -> Members:
-    runs = _without_own_result(find_runs(patterns), patterns, out)
+    runs = _find_members(patterns, out)
     for run in runs:
         run.require_oof()
         run.require_complete()
@@ -63,56 +63,30 @@ def gather_members(patterns: list[str], out: str | None, metric: Metric | None) 
     return Members(runs, reference, metric, ids, truth, folds, predictions)
 
 
-def aligned(frame: pd.DataFrame, id_column: str, ids: pd.Index, name: str, other: str) -> pd.DataFrame:
-    """`frame`, which is called `name`, in the order of `ids`, which are those of `other`. They must be the same ids."""
-    theirs = _unique_ids(frame, id_column, name)
-    if theirs.equals(ids):
-        return frame
-    places = theirs.get_indexer(ids)
-    if len(theirs) != len(ids) or (places < 0).any():
-        lacking, surplus = ids[places < 0], theirs.difference(ids)
-        found, verb = (lacking, "lacks") if len(lacking) else (surplus, "adds")
-        raise UserError(
-            f'{name} has other ids than {other}: it {verb} {len(found):,}, such as "{found[0]}". '
-            "Leave it out, or make it again from the same file with the same data.id."
-        )
-    return frame.take(places).reset_index(drop=True)
-
-
-def looked_up(frame: pd.DataFrame, id_column: str, ids: pd.Index, name: str) -> pd.DataFrame:
-    """The rows of `frame` that have `ids`, in their order. It may hold others too."""
-    places = _unique_ids(frame, id_column, name).get_indexer(ids)
-    if len(lacking := ids[places < 0]):
-        raise UserError(f'{name} lacks {len(lacking):,} of the runs\' ids, such as "{lacking[0]}". Add those rows.')
-    return frame.take(places).reset_index(drop=True)
-
-
-def _unique_ids(frame: pd.DataFrame, id_column: str, name: str) -> pd.Index:
-    if not (ids := pd.Index(frame[id_column])).is_unique:
-        raise UserError(f'{name} has the id "{ids[ids.duplicated()][0]}" twice. Keep one row for each id.')
-    return ids
-
-
-def _without_own_result(runs: list[Run], patterns: list[str], out: str | None) -> list[Run]:
-    """When the command is repeated, its globs match what it made the first time."""
+def _find_members(patterns: list[str], out: str | None) -> list[Run]:
+    """Globs leave out what this command made the first time, and trials that their sweep ended early."""
     target = user_path(out).resolve() if out else None
     named = {user_path(pattern).resolve() for pattern in patterns}
     if target in named:
         raise UserError(f"out={out} is one of the runs to combine. Choose another `out`.")
-
-    def is_own(run: Run) -> bool:
-        path = run.path.resolve()
-        repeated = run.kind in ("blend", "stack") and path not in named and run.config["runs"] == patterns
-        return repeated or (path == target and run.kind in ("blend", "stack"))
-
-    if not (others := [run for run in runs if not is_own(run)]):
-        raise UserError(f"{', '.join(patterns)} matches only this command's own result. Name the runs to combine.")
-    return others
+    runs = []
+    for run in find_runs(patterns):
+        if (path := run.path.resolve()) in named:
+            runs.append(run)
+        elif (path / ENDED_EARLY).exists() and not run.complete:
+            say(f"Leaving out {run}, a trial that was pruned or failed.")
+        elif not (run.kind in COMBINED and (path == target or run.config["runs"] == patterns)):
+            runs.append(run)
+    if not runs:
+        raise UserError(
+            f"{', '.join(patterns)} matches only this command's own result or unfinished trials. "
+            "Name the runs to combine."
+        )
+    return runs
 
 
 def _check_labels(run: Run, reference: Run, theirs: np.ndarray, truth: np.ndarray, ids: pd.Index) -> None:
-    tolerance = _LABEL_TOLERANCE * np.ma.masked_invalid(truth).std(0).filled(0)
-    if (differs := ~np.isclose(theirs, truth, rtol=1e-7, atol=tolerance, equal_nan=True)).any():
+    if (differs := other_labels(theirs, truth)).any():
         row, column = np.argwhere(differs)[0]
         raise UserError(
             f'{run} has other labels than {reference}: "{reference.data.targets[column]}" of id "{ids[row]}" is '

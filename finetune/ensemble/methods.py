@@ -7,9 +7,9 @@ import numpy as np
 
 from finetune import metrics
 from finetune.ensemble.climb import Step, climb, first_step, weights_of
-from finetune.ensemble.losses import FROM_PRODUCTS, SMOOTH, GramLosses, Losses, RowLosses, loss, products
+from finetune.ensemble.losses import FROM_PRODUCTS, SMOOTH, GramLosses, Losses, RowLosses, products
 from finetune.ensemble.splits import Blocks, Splits
-from finetune.thresholds import Thresholds, fit_thresholds
+from finetune.thresholds import Thresholds
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Blender:
         return self._loss(self.truth[rows], self.blend(weights, rows), thresholds)
 
     def _thresholds(self, truth: np.ndarray, blend: np.ndarray) -> list[Thresholds] | None:
-        return [fit_thresholds(*pair) for pair in zip(truth.T, blend.T, strict=True)] if self.metric == "qwk" else None
+        return metrics.fit_all_thresholds(truth, blend) if self.metric == "qwk" else None
 
     def _loss(self, truth: np.ndarray, blend: np.ndarray, thresholds: list[Thresholds] | None) -> float:
-        return float(loss(self.metric, metrics.score(self.metric, truth, blend, thresholds)))
+        return metrics.as_loss(self.metric, metrics.score(self.metric, truth, blend, thresholds))

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from finetune.config.data import Data
-from finetune.data.rows import text_keys
-from finetune.ensemble.members import Members, aligned
+from finetune.ensemble.members import Members
 from finetune.errors import UserError
+from finetune.runs.matching import aligned, first_other_text
 from finetune.runs.run import FOREIGN, Run
 
 
@@ -19,7 +19,7 @@ def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None
     texts = _union(data.text_columns for data in each) or members.reference.data.text_columns
     joined = next((data for data in [*each, members.reference.data] if data.join_on and data.join), Data())
     inputs = Data(text=texts, features=_union(data.features for data in each), join=joined.join, join_on=joined.join_on)
-    return replace(inputs, id=members.reference.data.id, targets=members.targets)
+    return replace(inputs, id=members.reference.data.id, targets=members.targets, encoding=joined.encoding)
 
 
 def training_rows(members: Members, names: Iterable[str], runs: Sequence[Run] = ()) -> pd.DataFrame:
@@ -66,11 +66,9 @@ def _test_rows(run: Run) -> pd.DataFrame:
 
 
 def _check_numbered_texts(run: Run, first: Run) -> None:
-    """Row numbers match even between different files, so the texts have to show that these are the same rows."""
-    texts = Data(text=[name for name in run.data.text_columns if name in first.data.text_columns])
-    if run is first or run.data.id or first.data.id or not texts.text:
+    if run is first or run.data.id or first.data.id:
         return
-    if (text_keys(_test_rows(run), texts) != text_keys(_test_rows(first), texts)).any():
+    if first_other_text(_test_rows(run), _test_rows(first), run.data.text_columns) is not None:
         raise UserError(f"{run} has other test texts than {first}. Make it again with the same data.test.")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from finetune.data.folds import unit_codes
 from finetune.data.rows import hash_cells
 from finetune.ensemble.members import Members
-from finetune.predict.ensemble import FINAL
+from finetune.runs.places import FINAL
 from finetune.runs.run import FOREIGN
 
 Blocks = tuple[int, ...]

@@ -1,27 +1,24 @@
 """`finetune stack`: ridge or boosted trees over runs' predictions and features, on the runs' own folds."""
 
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from finetune.config.data import Data
 from finetune.config.ensemble import StackConfig
 from finetune.console import say, show_table
-from finetune.data.rows import load_rows
-from finetune.data.table import source_name
-from finetune.ensemble.finish import OwnInputs, finish, score_of
+from finetune.ensemble.finish import finish, score_of
 from finetune.ensemble.learners import Learned, fit_ridge, fit_trees, require_lightgbm
-from finetune.ensemble.members import Members, gather_members, looked_up
-from finetune.ensemble.rows import shared_inputs, training_rows
+from finetune.ensemble.members import Members, gather_members
+from finetune.ensemble.own_inputs import own_inputs
+from finetune.ensemble.rows import shared_inputs
 from finetune.ensemble.splits import Blocks, Splits
 from finetune.errors import UserError
-from finetune.metrics import higher_is_better
+from finetune.metrics import as_loss
 from finetune.predict.combiner import Combiner, inputs_of
-from finetune.predict.ensemble import FINAL
-from finetune.predict.features import compute_features, feature_names
+from finetune.predict.features import feature_names
+from finetune.runs.places import FINAL
 from finetune.runs.run import Run
 
 
@@ -32,7 +29,7 @@ def stack(config: StackConfig) -> Run:
     members = gather_members(config.runs, config.out, config.metric)
     if config.features.lengths is None:
         config = replace(config, features=replace(config.features, lengths=shared_inputs(members, members.runs).text))
-    own, splits = _own_inputs(config, members), Splits.of(members)
+    own, splits = own_inputs(config, members), Splits.of(members)
     names = [*map(str, members.runs), *feature_names(config.features)]
     say(f"Stacking {len(members.runs):,} runs and {own.values.shape[1]} features with {config.method}.")
     models = {name: _fit(config, members, own.values, splits, blocks) for name, blocks in splits.models()}
@@ -42,8 +39,7 @@ def stack(config: StackConfig) -> Run:
     show_table(
         ["input", *members.targets], [(name, *row) for name, row in zip(names, amounts, strict=True) if any(row)]
     )
-    alone = pd.Series([score_of(members, each) for each in members.predictions])
-    best = alone.max() if higher_is_better(members.metric) else alone.min()
+    best = min((score_of(members, each) for each in members.predictions), key=partial(as_loss, members.metric))
     say(f"The best single run scores {best:,.4f}.")
     pruned = {name: model.pruned() for name, model in models.items()}
     return finish(config, members, pruned, own, started=started, method=config.method, **{key: influence})
@@ -78,47 +74,3 @@ def _influence(model: Combiner) -> tuple[str, list[list[float]]]:
     nodes = [np.concatenate([tree["input"] for tree in trees]) for trees in model.trees]
     counts = np.column_stack([np.bincount(each[each >= 0], minlength=len(model.weights)) for each in nodes])
     return "importances", (counts / np.maximum(counts.sum(0), 1)).tolist()
-
-
-def _own_inputs(config: StackConfig, members: Members) -> OwnInputs:
-    features, tables, id_column = config.features, config.data, members.reference.data.id_column
-    names = [*features.text_columns, *features.columns]
-    for name in names:
-        if name in (*members.targets, "fold", id_column):
-            raise UserError(f'"{name}" is a label, the fold or the id, so it cannot be a feature. Remove it.')
-    data = Data(
-        id=tables.id or members.reference.data.id,
-        text=features.text_columns,
-        features=features.columns,
-        encoding=tables.encoding,
-        columns=tables.columns,
-        join=tables.join,
-        join_on=tables.join_on,
-    )
-
-    def with_columns(rows: pd.DataFrame, source: Any) -> pd.DataFrame:
-        """Columns that the members read stay as they have them. The rest come from the user's table."""
-        read = shared_inputs(members, members.runs)
-        wanted = [name for name in names if name not in rows or name not in (*read.text, *read.features)]
-        if source is None or not wanted:
-            return rows
-        texts, numbers = ([name for name in each if name in wanted] for each in (data.text, data.features))
-        table = load_rows(source, replace(data, text=texts, features=numbers), labels="none")
-        table = looked_up(table, data.id_column, pd.Index(rows[id_column]), source_name(source))
-        return rows.assign(**{name: table[name] for name in wanted})
-
-    def for_test(rows: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray] | None:
-        rows = with_columns(rows, tables.test)
-        if lacking := [name for name in names if name not in rows]:
-            say(f'No submission.csv is written, because the test rows have no "{lacking[0]}". Give it in data.test.')
-            return None
-        return rows, compute_features(rows, features)
-
-    rows = with_columns(training_rows(members, names), tables.train)
-    for name in names:
-        if name not in rows:
-            raise UserError(f'No member read the column "{name}". Name a table that has it in data.train.')
-        if (name in features.text_columns) == pd.api.types.is_numeric_dtype(rows[name]):
-            kind = "numbers, not text" if name in features.text_columns else "text, not numbers"
-            raise UserError(f'"{name}" holds {kind}. features.columns takes numbers; lengths and overlap take text.')
-    return OwnInputs(data, rows[list(dict.fromkeys(names))], compute_features(rows, features), for_test)

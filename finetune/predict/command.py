@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,19 +12,16 @@ from finetune.config.data import Data
 from finetune.config.predict import PredictConfig
 from finetune.console import say
 from finetune.data.table import source_name
-from finetune.errors import UserError
 from finetune.model.processes import Processes
 from finetune.paths import user_path
 from finetune.predict.dispatch import Predictor, predictor_for
 from finetune.predict.inputs import CHUNK_ROWS, input_settings, read_input
 from finetune.predict.options import PredictOptions
-from finetune.predict.outputs import writer_for
+from finetune.predict.outputs import check_output, writer_for
 from finetune.predict.sample import Sample
 from finetune.runs.files import atomic_file
 from finetune.runs.results import prediction_frame
 from finetune.runs.run import Run
-
-_RUN_FILES = ("oof.csv", "submission.csv", "rows.parquet", "test.parquet")
 
 
 def predict(config: PredictConfig) -> Path:
@@ -34,7 +30,7 @@ def predict(config: PredictConfig) -> Path:
     run.require_weights()
     write = writer_for(output)
     data = input_settings(run, join=config.join, encoding=config.encoding, columns=config.columns)
-    _check_output(output, [config.input, config.sample, data.join, run.data.train, run.data.test])
+    check_output(output, data, [config.input, config.sample, data.join, run.data.train, run.data.test])
     processes = Processes()
     with processes.together():
         job = _Job(config, run, data, processes)
@@ -85,13 +81,3 @@ class _Job:
         if len(rows) == CHUNK_ROWS:
             say(f"Scored {self.written:,} rows.")
         return result
-
-
-def _check_output(output: Path, sources: list[Any]) -> None:
-    if output.name in _RUN_FILES and (output.parent / "run.json").exists():
-        raise UserError(f"output={output} is part of a run, which must not change. Choose another name or folder.")
-    if not output.exists():
-        return
-    for source in (each for entry in sources for each in (entry if isinstance(entry, list) else [entry])):
-        if isinstance(source, str) and Path(source).exists() and output.samefile(source):
-            raise UserError(f"output={output} would overwrite the table {source}. Choose another output.")

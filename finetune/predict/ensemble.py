@@ -9,10 +9,8 @@ from finetune.predict import dispatch
 from finetune.predict.combiner import Combiner
 from finetune.predict.features import compute_features
 from finetune.predict.options import PredictOptions
+from finetune.runs.places import FINAL
 from finetune.runs.run import Run
-
-FINAL = "full-0"
-"""The model that was fitted on every fold. It combines each member's own prediction of new text."""
 
 
 class Predictor:

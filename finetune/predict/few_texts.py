@@ -13,11 +13,10 @@ import pyarrow as pa
 from pandas.api.internals import create_dataframe_from_blocks
 
 from finetune.config.data import Data
-from finetune.data.cells import MOST_CHARACTERS
+from finetune.data.cells import MOST_CHARACTERS, pandas_strings
 
 MOST_TEXTS = 64
 
-_STRING = pd.StringDtype("pyarrow", np.nan)
 _PLACES = np.array([[0], [1]])
 
 
@@ -31,7 +30,7 @@ class FewTexts:
         if len(texts) > MOST_TEXTS or not all(type(text) is str and len(text) <= MOST_CHARACTERS for text in texts):
             return None
         try:
-            return _frame(self._read, _strings(pa.array(texts, pa.large_string())), _PLACES[1], len(texts))
+            return _frame(self._read, pandas_strings(pa.array(texts, pa.large_string())), _PLACES[1], len(texts))
         except UnicodeError:
             return None
 
@@ -43,13 +42,11 @@ class FewTexts:
 
 def _frame(columns: pd.Index, block: Any, places: np.ndarray, count: int) -> pd.DataFrame:
     ids, index = _numbering(count)
-    return create_dataframe_from_blocks([(_strings(ids), _PLACES[0]), (block, places)], index.view(), columns.view())
+    return create_dataframe_from_blocks(
+        [(pandas_strings(ids), _PLACES[0]), (block, places)], index.view(), columns.view()
+    )
 
 
 @cache
 def _numbering(count: int) -> tuple[Any, pd.Index]:
     return pa.chunked_array([[str(row) for row in range(count)]], pa.large_string()), pd.RangeIndex(count)
-
-
-def _strings(cells: Any) -> Any:
-    return pd.arrays.ArrowStringArray(cells, dtype=_STRING)  # type: ignore[call-arg]

@@ -7,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from finetune.config.data import Data
+from finetune.config.data import Data, listed
 from finetune.data.header import MissingColumn
 from finetune.data.rows import stream_rows
+from finetune.data.table import EncodedFile
 from finetune.errors import UserError
 from finetune.predict.dispatch import Predictor
 from finetune.runs.run import Run
@@ -23,8 +24,9 @@ def input_settings(run: Run, *, join: Any = None, encoding: str = "utf-8", colum
     data = run.data
     if join is not None and not data.join_on:
         raise UserError(f"join does nothing, because {run} was made without a second table. Remove it.")
-    if join is None and not str(data.join).endswith(" in memory>"):
-        join = data.join
+    stored = listed(data.join)
+    if join is None and stored and not any(path.endswith(" in memory>") for path in stored):
+        join = [EncodedFile(path, data.encoding) for path in stored]
     return replace(data, join=join, encoding=encoding, columns=columns)
 
 

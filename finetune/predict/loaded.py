@@ -11,6 +11,7 @@ import pandas as pd
 
 from finetune.config.train import Fast
 from finetune.errors import UserError
+from finetune.paths import is_path
 from finetune.predict.dispatch import Predictor, predictor_for
 from finetune.predict.few_texts import FewTexts
 from finetune.predict.inputs import input_settings, read_input
@@ -51,6 +52,8 @@ class LoadedRun(Run):
         if isinstance(source, list) and join is None and (rows := self._few_texts.rows(source)) is not None:
             return self._few_texts.result(predictor.predict(rows))
         data = input_settings(self, join=join, encoding=encoding, columns=columns)
+        if isinstance(source, np.ndarray) and source.ndim != 1:
+            raise UserError(f"An array of texts must have one dimension, not {source.ndim}. Or pass a DataFrame.")
         if isinstance(source, list | tuple | np.ndarray | pd.Series):
             source, data = pd.DataFrame({self._few_texts.column: source}, copy=False), replace(data, id=None)
         elif isinstance(source, str) and not _may_be_a_table(source):
@@ -64,5 +67,4 @@ class LoadedRun(Run):
 
 
 def _may_be_a_table(name: str) -> bool:
-    # Path.exists raises on a name as long as an essay.
-    return os.path.exists(name) or bool(re.search(r"^hf://|^~|\.[a-zA-Z]{2,7}(#.*)?$", name))  # noqa: PTH110
+    return is_path(name) or (len(name) < 256 and bool(re.search(r"^hf://|^~|\.[a-zA-Z]{2,7}(#.*)?$", name)))

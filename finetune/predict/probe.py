@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from finetune.config.parse import parse
@@ -62,10 +61,7 @@ class Predictor:
             return self._heads[model]
         path = self.run.path / model / "head.safetensors"
         with reading(path):
-            try:
-                arrays = {name: array.astype(np.float64) for name, array in load_file(path).items()}
-            except SafetensorError as error:
-                raise ValueError(str(error)) from error
+            arrays = {name: array.astype(np.float64) for name, array in load_file(path).items()}
         if self.options.resident:
             self._heads[model] = arrays
         return arrays

@@ -11,10 +11,10 @@ from safetensors.numpy import save_file
 
 from finetune import metrics
 from finetune.config.probe import Backbones, ProbeConfig
-from finetune.console import say
+from finetune.console import say, size
 from finetune.data.cells import first, quoted
 from finetune.data.folds import parted_duplicates, unit_codes
-from finetune.data.rows import load_rows, text_keys
+from finetune.data.rows import text_keys
 from finetune.errors import UserError
 from finetune.predict.options import PredictOptions
 from finetune.predict.probe import Predictor, assemble
@@ -23,9 +23,11 @@ from finetune.probe.embeddings import Embeddings
 from finetune.probe.fit import fit_head
 from finetune.probe.held_out import held_out_blocks
 from finetune.probe.ridge import Labels
-from finetune.runs.files import atomic_folder, backbone_fingerprint
-from finetune.runs.folder import start_run
+from finetune.runs.ancestors import backbone_ancestor
+from finetune.runs.files import atomic_folder, backbone_fingerprint, pinned_backbone
+from finetune.runs.folder import model_names, start_run
 from finetune.runs.lineage import write_fitted
+from finetune.runs.places import fold_of
 from finetune.runs.prepare import prepare_rows
 from finetune.runs.results import show_results, write_results
 from finetune.runs.run import Run
@@ -38,11 +40,12 @@ _CHOSEN = ("gamma", "penalty")
 
 def probe(config: ProbeConfig) -> Run:
     started = time.monotonic()
-    names = [str(Path(name).absolute()) if Path(name).is_dir() else name for name in config.model.backbone]
+    names = [pinned_backbone(name) for name in config.model.backbone]
     config = replace(config, model=Backbones(names))
     tables = _read_tables(config)
     rows, contents = tables["training"], [backbone_fingerprint(name) for name in names]
     # Mistakes are found before the folder is made, or the corrected command would find it taken.
+    inherited = _inherited_keys(rows, config)
     backbones = [Embeddings(name, content, tables, config) for name, content in zip(names, contents, strict=True)]
     _check_size(tables, sum(each.width for each in backbones), config)
     fingerprints = {"model.backbone": " ".join(contents), "order of spans": ", ".join(config.embed.spans)}
@@ -51,7 +54,7 @@ def probe(config: ProbeConfig) -> Run:
     with run.lock("probe", wait=True):
         if not _is_finished(run, tables):
             inputs = _inputs(backbones, tables, config)
-            _fit_models(run, inputs["training"], rows, config)
+            _fit_models(run, inputs["training"], rows, config, inherited)
             write_results(run, *_predict(run, inputs, rows), complete=True, seconds=time.monotonic() - started)
         else:
             say(f"{run} is already finished.")
@@ -61,10 +64,8 @@ def probe(config: ProbeConfig) -> Run:
 
 def _read_tables(config: ProbeConfig) -> dict[str, pd.DataFrame]:
     data, extra, numeric = config.data, config.embed.mention_columns, config.embed.offset_columns
-    rows, _ = prepare_rows(replace(data, test=None), config.cv, extra=extra, numeric=numeric)
-    tables = {"training": rows}
-    if data.test is not None:  # Read here, since test rows need the spans' text columns too.
-        tables["test"] = load_rows(data.test, data, labels="optional", extra=extra, numeric=numeric)
+    rows, test = prepare_rows(data, config.cv, extra=extra, numeric=numeric)
+    tables = {"training": rows} | ({} if test is None else {"test": test})
     for table in tables.values():
         if data.targets[0] in table:
             metrics.check_labels(config.metric, table[data.targets].to_numpy(float), data.targets)
@@ -81,6 +82,12 @@ def _read_tables(config: ProbeConfig) -> dict[str, pd.DataFrame]:
             "candidate and 0 to the others, or use head.kind=ridge."
         )
     return tables
+
+
+def _inherited_keys(rows: pd.DataFrame, config: ProbeConfig) -> dict[str, list[np.ndarray]]:
+    """For each model, what its fine-tuned backbones were fitted on. Refuses one that saw rows that are scored."""
+    ancestors = [each for name in config.model.backbone if (each := backbone_ancestor(name, rows, config.data))]
+    return {model: [each.fitted_keys(model) for each in ancestors] for model in model_names(rows, config.cv.full_fits)}
 
 
 def _training_rows(rows: pd.DataFrame, config: ProbeConfig, fold: int) -> np.ndarray:
@@ -105,9 +112,7 @@ def _check_size(tables: dict[str, pd.DataFrame], width: int, config: ProbeConfig
     # In float32, and twice while the layers are joined.
     needed = 8 * columns * sum(map(len, tables.values()))
     if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-        raise UserError(
-            f"The embeddings need {needed / 1e9:,.0f} GB of memory, and this machine has {memory / 1e9:,.0f}. {fewer}"
-        )
+        raise UserError(f"The embeddings need {size(needed)} of memory, and this machine has {size(memory)}. {fewer}")
 
 
 def _is_finished(run: Run, tables: dict[str, pd.DataFrame]) -> bool:
@@ -124,11 +129,9 @@ def _inputs(backbones: list[Embeddings], tables: dict[str, pd.DataFrame], config
     }
 
 
-def _fold_of(model: str) -> int:
-    return int(model.removeprefix("fold-")) if model.startswith("fold-") else -1
-
-
-def _fit_models(run: Run, inputs: Inputs, rows: pd.DataFrame, config: ProbeConfig) -> None:
+def _fit_models(
+    run: Run, inputs: Inputs, rows: pd.DataFrame, config: ProbeConfig, inherited: dict[str, list[np.ndarray]]
+) -> None:
     data, group, keys = config.data, config.cv.group, text_keys(rows, config.data)
     values = rows[data.targets].to_numpy(float)
     weights = rows[data.weight].to_numpy(float) if data.weight else np.ones(len(rows))
@@ -139,13 +142,13 @@ def _fit_models(run: Run, inputs: Inputs, rows: pd.DataFrame, config: ProbeConfi
     for model in run.model_names:
         if (run.path / model).exists():
             continue
-        train = _training_rows(rows, config, _fold_of(model))
+        train = _training_rows(rows, config, fold_of(model))
         blocks = held_out_blocks(keys[train], None if groups is None else groups[train])
         random = np.random.default_rng([config.seed, int(model.partition("-")[2])])
         arrays = fit_head(config.head, inputs, train, Labels(values[train], weights[train], blocks), random)
         with atomic_folder(run.path / model) as folder:
             save_file({name: np.ascontiguousarray(each) for name, each in arrays.items()}, folder / "head.safetensors")
-            write_fitted(folder, keys[train])
+            write_fitted(folder, np.concatenate([keys[train], *inherited[model]]))
         chosen = [f"{name} {', '.join(f'{each:.3g}' for each in arrays[name])}" for name in _CHOSEN if name in arrays]
         say("; ".join([f"{model}: {len(train):,} rows", *chosen]))
 
@@ -155,7 +158,7 @@ def _predict(run: Run, inputs: dict[str, Inputs], rows: pd.DataFrame) -> tuple[n
     predictor = Predictor(run, PredictOptions(resident=False))
     oof = np.full((len(rows), len(run.data.targets)), np.nan)
     for model in run.model_names:
-        if (fold := _fold_of(model)) >= 0:
+        if (fold := fold_of(model)) >= 0:
             held_out = np.flatnonzero(rows["fold"] == fold)
             oof[held_out] = predictor.apply(inputs["training"], held_out, [model])
     if (test := inputs.get("test")) is None:

@@ -10,6 +10,7 @@ import pandas as pd
 from finetune import metrics
 from finetune.data.folds import unit_codes
 from finetune.errors import UserError, suggest
+from finetune.runs.matching import other_labels, unique_ids
 from finetune.runs.run import FOREIGN, Run
 from finetune.runs.tables import predictions_of
 
@@ -64,10 +65,6 @@ class Comparison:
         decided = decided[rows]
         return metrics.score_decided(self.metric, predicted(self.truth[rows], decided), decided, self.one_choice)
 
-    def badness(self, score: float) -> float:
-        """A sort key that puts the best score first, and an undefined one last."""
-        return np.inf if np.isnan(score) else -score if metrics.higher_is_better(self.metric) else score
-
 
 def predicted(truth: np.ndarray, *predictions: np.ndarray) -> np.ndarray:
     """The labels, masked where any of `predictions` has none."""
@@ -102,7 +99,7 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
             if run is reference:
                 raise
             left_out.append((run, str(error)))
-    comparison.entries.sort(key=lambda entry: (not entry.whole, comparison.badness(entry.score)))
+    comparison.entries.sort(key=lambda entry: (not entry.whole, metrics.as_loss(comparison.metric, entry.score)))
     if len({entry.run.path.name for entry in comparison.entries}) == len(comparison.entries):
         comparison.entries = [replace(entry, name=entry.run.path.name) for entry in comparison.entries]
     return comparison
@@ -127,14 +124,10 @@ def _line_up(run: Run, comparison: Comparison) -> Entry:
         raise UserError(f'{run} does not predict "{missing[0]}", as {reference} does. {apart}')
     oof = run.require_oof()
     oof = oof[oof["fold"] >= 0]
-    ids = pd.Index(oof[run.data.id_column])
-    if not ids.is_unique:
-        raise UserError(f'{run} has the id "{ids[ids.duplicated()][0]}" twice in its oof.csv. Remove one.')
+    ids = unique_ids(oof, run.data.id_column, f"The oof.csv of {run}")
     places = ids.get_indexer(pd.Index(comparison.rows[reference.data.id_column]))
     shared = places >= 0
-    # Another program may have rounded the labels that it wrote.
-    labels, rounding = oof[targets].to_numpy(float)[places[shared]], 1e-3 * np.nan_to_num(truth).std(0)
-    if not shared.any() or not np.isclose(labels, truth[shared], rtol=0, atol=rounding, equal_nan=True).all():
+    if not shared.any() or other_labels(oof[targets].to_numpy(float)[places[shared]], truth[shared]).any():
         raise UserError(f"{run} has other {'labels' if shared.any() else 'ids'} than {reference}. {apart}")
     predictions = np.where(shared[:, None], predictions_of(oof, targets)[places], np.nan)
     folds, done = oof["fold"].to_numpy()[places], ~np.isnan(predictions).any(1)

@@ -13,7 +13,7 @@ from finetune.report.comparison import Comparison, Entry
 from finetune.report.scores import Cell, Table, main_text, number
 from finetune.runs.files import read_json
 from finetune.runs.folder import flatten
-from finetune.runs.run import Run
+from finetune.runs.run import COMBINED, Run
 
 MOST_CURVES = 12
 MOST_CURVES_A_RUN = 10
@@ -103,9 +103,7 @@ def predicted_against_true(comparison: Comparison) -> list[Chart]:
 def blend_weights(comparison: Comparison) -> dict[str, Table]:
     """What each blend or stack gives to each of its inputs."""
     return {
-        entry.name: table
-        for entry in comparison.entries
-        if entry.run.kind in ("blend", "stack") and (table := _weights(entry))
+        entry.name: table for entry in comparison.entries if entry.run.kind in COMBINED and (table := _weights(entry))
     }
 
 

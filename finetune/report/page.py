@@ -81,13 +81,9 @@ def _resampling(comparison: Comparison) -> str:
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "–"
-    return (
-        f"{seconds / 3600:.1f} h"
-        if seconds >= 5400
-        else f"{seconds / 60:.0f} min"
-        if seconds >= 90
-        else f"{seconds:.0f} s"
-    )
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"
 
 
 def _show_ranking(comparison: Comparison, places: list[Place]) -> None:

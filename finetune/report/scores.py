@@ -98,7 +98,7 @@ def by_group(comparison: Comparison) -> Table | None:
     slices = _slices(comparison.rows[comparison.group])
     largest = sorted(slices, key=lambda group: -len(slices[group]))[:MOST_SLICES]
     best = comparison.entries[0].decided
-    largest.sort(key=lambda group: comparison.badness(comparison.score(best, slices[group])))
+    largest.sort(key=lambda group: metrics.as_loss(comparison.metric, comparison.score(best, slices[group])))
     note = f"The largest {len(largest)} of {len(slices):,} groups." if len(largest) < len(slices) else ""
     return _by_slice(comparison, {str(group): slices[group] for group in reversed(largest)}, note)
 

@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -32,8 +32,9 @@ def atomic_file(path: str | Path) -> Iterator[Path]:
         raise UserError(f"{path} is a folder. Name a file to write.")
     with _stage(path) as stage:
         yield stage / path.name
-        _sync(stage / path.name)
-        (stage / path.name).replace(path)
+        _settle(stage)
+        with writing(path):
+            (stage / path.name).replace(path)
 
 
 @contextmanager
@@ -47,11 +48,11 @@ def atomic_folder(path: str | Path) -> Iterator[Path]:
     with _stage(path) as stage:
         (stage / "new").mkdir()
         yield stage / "new"
-        for entry in stage.rglob("*"):
-            _sync(entry)
-        if path.exists():
-            path.rename(stage / "old")
-        (stage / "new").rename(path)
+        _settle(stage)
+        with writing(path):
+            if path.exists():
+                path.rename(stage / "old")
+            (stage / "new").rename(path)
 
 
 @contextmanager
@@ -96,6 +97,16 @@ def remove_leftovers(folder: Path) -> None:
             shutil.rmtree(stage.parent, ignore_errors=True)
 
 
+def _settle(stage: Path) -> None:
+    """Put what was staged on the disk, with the umask's permissions: safetensors makes files that only we can read."""
+    mode = stage.stat().st_mode & 0o666
+    for entry in stage.rglob("*"):
+        if entry.is_file():
+            with suppress(OSError):  # Some file systems have no permissions.
+                entry.chmod(mode)
+        _sync(entry)
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -138,6 +149,15 @@ def reading(path: str | Path) -> Iterator[None]:
         raise UserError(f"Cannot read {path}: {cause}. Restore the file, or make the run again.") from error
 
 
+def with_keys(content: Any, keys: Iterable[str], path: Path) -> dict[str, Any]:
+    """`content`, which was read from `path`, unless it has lost one of `keys`."""
+    with reading(path):
+        for key in keys:
+            if not isinstance(content, dict) or key not in content:
+                raise ValueError(f'it has no "{key}"')
+    return content
+
+
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -156,6 +176,11 @@ def digest(value: Any) -> str:
 def file_fingerprint(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def pinned_backbone(name: str) -> str:
+    """A Hub name as it is, or a folder by its absolute path, since prediction may run elsewhere."""
+    return str(folder.absolute()) if (folder := user_path(name)).is_dir() else name
 
 
 def backbone_fingerprint(name: str) -> str:

@@ -15,9 +15,7 @@ from finetune.errors import UserError
 from finetune.paths import user_path
 from finetune.runs.files import atomic_file, digest, read_yaml, remove_leftovers, write_json, write_yaml
 from finetune.runs.places import FORMAT, lock, read_manifest, shown
-from finetune.runs.run import Run
-
-_SHARED = ("data", "cv", "metric")
+from finetune.runs.run import SHARED_SETTINGS, Run
 
 
 def start_run(
@@ -41,9 +39,9 @@ def start_run(
     settings = to_dict(config)
     if inherited is None and "data" not in settings:
         first = next(run for runs in sources.values() for run in runs)
-        inherited = {key: first.config[key] for key in _SHARED}
+        inherited = {key: first.config[key] for key in SHARED_SETTINGS}
     if inherited:
-        settings = {**inherited, **settings} | {key: inherited[key] for key in _SHARED}
+        settings = {**inherited, **settings} | {key: inherited[key] for key in SHARED_SETTINGS}
     if isinstance(join := settings["data"]["join"], str) and Path(join).exists():
         settings["data"] = settings["data"] | {"join": str(Path(join).absolute())}  # Prediction may run elsewhere.
     made_from = describe(config, rows, test, sources=sources, inputs=inputs)
@@ -136,17 +134,19 @@ def _check_free(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None
     if found["kind"] != manifest["kind"]:
         raise UserError(f"{shown(folder)} holds a {found['kind']} run. {fix}, or delete that folder.")
     if found["identity"] != manifest["identity"]:
-        lines = "".join(f"  {line}\n" for line in _differences(found["made_from"], manifest["made_from"]))
+        lines = differences(found["made_from"], manifest["made_from"])
         raise UserError(f"{shown(folder)} holds another run:\n{lines}{fix}, or delete that folder.")
     return found
 
 
-def _differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
+def differences(there: dict[str, Any], here: dict[str, Any]) -> str:
+    """An indented line for each key that differs."""
+
     def show(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
 
     changed = [key for key in there | here if there.get(key) != here.get(key) or (key in there) != (key in here)]
-    return [f"{key}: {show(there.get(key))} there, {show(here.get(key))} now" for key in changed]
+    return "".join(f"  {key}: {show(there.get(key))} there, {show(here.get(key))} now\n" for key in changed)
 
 
 def _write_settings(path: Path, settings: dict[str, Any], inputs: Mapping[str, str]) -> None:

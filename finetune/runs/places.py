@@ -1,5 +1,6 @@
 """Recognising, naming and locking a run's folder."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -9,9 +10,22 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from finetune.errors import UserError
-from finetune.runs.files import read_json, writing
+from finetune.runs.files import read_json, with_keys, writing
 
 FORMAT = 1
+
+ENDED_EARLY = "ended-early.txt"
+"""In a trial that its sweep pruned, or that failed."""
+
+FINAL = "full-0"
+"""A blend's or a stack's model that was fitted on every fold. It combines each member's own prediction of new text."""
+
+_MANIFEST_KEYS = ("kind", "identity", "models", "sources", "made_from")
+
+
+def fold_of(model: str) -> int:
+    """The fold that a model is scored on, or -1 for one that was fitted on all rows."""
+    return int(model.removeprefix("fold-")) if model.startswith("fold-") else -1
 
 
 @contextmanager
@@ -41,11 +55,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{shown(folder)} is in run format {manifest['format']}, and this version of finetune reads format "
             f"{FORMAT}. Upgrade finetune."
         )
-    return manifest
+    return with_keys(manifest, _MANIFEST_KEYS, folder / "run.json")
 
 
 def is_run(path: Path) -> bool:
-    return (path / "run.json").is_file() or (path / "oof.csv").is_file()
+    # Path.is_file raises in a folder that may not be read, such as lost+found.
+    return any(os.path.isfile(path / name) for name in ("run.json", "oof.csv"))  # noqa: PTH113
 
 
 def shown(path: Path) -> str:

@@ -16,12 +16,16 @@ from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.paths import user_path
 from finetune.runs import tables
-from finetune.runs.files import digest, file_fingerprint, read_json, read_yaml, reading, write_text
+from finetune.runs.files import digest, file_fingerprint, read_json, read_yaml, reading, with_keys, write_text
 from finetune.runs.lineage import read_fitted
-from finetune.runs.places import FORMAT, is_run, lock, read_manifest, shown, why_not_a_run
+from finetune.runs.places import FINAL, FORMAT, fold_of, is_run, lock, read_manifest, shown, why_not_a_run
 
 FOREIGN = "foreign"
-DROPPED = "weights-dropped.txt"
+COMBINED = ("blend", "stack")
+SHARED_SETTINGS = ("data", "cv", "metric")
+
+_DROPPED = "weights-dropped.txt"
+_STATE = ("cv", "complete", "selected_on_validation")
 
 T = TypeVar("T")
 
@@ -62,7 +66,7 @@ class Run:
         if self.kind == FOREIGN:
             id_column, targets = tables.foreign_columns(self.path / "oof.csv")
             return {"data": {"id": id_column, "targets": targets}, "cv": {}, "metric": "mcrmse"}
-        config = read_yaml(self.path / "config.yaml")
+        config = with_keys(read_yaml(file := self.path / "config.yaml"), SHARED_SETTINGS, file)
         if self.exported and self.manifest["exported"].get("code"):  # Its own copy of the user's pooling file.
             config["pooling"]["_target_"] = str(self.path / config["pooling"]["_target_"])
         return config
@@ -86,7 +90,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         if self.kind != FOREIGN:
-            return read_json(self.path / "metrics.json")
+            return with_keys(read_json(file := self.path / "metrics.json"), _STATE, file)
         scores = tables.score_oof(self.require_oof(), self.data.targets, self.metric)
         facts = {"test": None, "complete": self.complete, "selected_on_validation": False}
         return {"kind": FOREIGN, "metric": self.metric, **scores, **facts}
@@ -166,6 +170,12 @@ class Run:
             raise UserError(f"{source} has changed since {self} was built on it. Restore it, or make {self} again.")
         return source
 
+    def needs(self, model_name: str = FINAL) -> list[tuple[str, int]]:
+        """The (role, index) of each source that a model predicts through: no teacher, and no member without weight."""
+        if self.kind in COMBINED:
+            return [("members", index) for index in read_json(self.path / model_name / "model.json")["members"]]
+        return [("source", 0)] if self.kind == "rescore" else []
+
     def fitted_keys(self, model_name: str) -> np.ndarray:
         """`text_keys` of the rows that a model and its ancestors were fitted on."""
         if self.kind == "rescore":
@@ -174,17 +184,17 @@ class Run:
             raise UserError(f"{self} comes from another program, so what it was fitted on is not known.")
         if self.exported:
             raise UserError(self._lacks("record of its training rows"))
-        if self.kind not in ("blend", "stack"):
+        if self.kind not in COMBINED:
             return read_fitted(self.path / model_name)
         from finetune.data.rows import text_keys
 
-        rows, is_fold = self.rows, model_name.startswith("fold-")
-        if is_fold:
-            rows = rows[rows["fold"] != int(model_name.removeprefix("fold-"))]
+        rows, fold = self.rows, fold_of(model_name)
+        if fold >= 0:
+            rows = rows[rows["fold"] != fold]
         keys = []
-        for index in read_json(self.path / model_name / "model.json")["members"]:
-            member = self.source("members", index)
-            keys += [member.fitted_keys(name) for name in ([model_name] if is_fold else member.predicting_models)]
+        for role, index in self.needs(model_name):
+            member = self.source(role, index)
+            keys += [member.fitted_keys(name) for name in ([model_name] if fold >= 0 else member.predicting_models)]
         return np.unique(np.concatenate([*keys, text_keys(rows, self.data)]))
 
     def require_complete(self) -> None:
@@ -208,17 +218,23 @@ class Run:
         """Refuse, with the reason, a run that cannot predict new text."""
         if self.kind == FOREIGN:
             raise UserError(f"{self} holds another program's predictions and no model, so it cannot predict new text.")
-        if (self.path / DROPPED).exists():
+        if self.weights_dropped:
             raise UserError(
                 f"{self} cannot predict: its weights were dropped to save space (sweep.keep_best). It still blends "
                 "and reports. To predict, train its settings again into another `out`."
             )
         self.require_complete()
 
+    @property
+    def weights_dropped(self) -> bool:
+        return (self.path / _DROPPED).exists()
+
     def drop_weights(self) -> None:
         """Free the space of the backbones and adapters. Predictions, curves and the fingerprint stay."""
         # The note comes first, so that a kill cannot leave half a model that looks whole.
-        write_text(self.path / DROPPED, "This run's weights were dropped. It blends and reports, but cannot predict.\n")
+        write_text(
+            self.path / _DROPPED, "This run's weights were dropped. It blends and reports, but cannot predict.\n"
+        )
         for model in self.model_names:
             for part in ("backbone", "adapter", "tokenizer"):
                 shutil.rmtree(self.path / model / part, ignore_errors=True)

@@ -11,7 +11,7 @@ from typing import Any
 from finetune.config.parse import to_dict
 from finetune.config.rules import IdleSetting
 from finetune.config.train import TrainConfig
-from finetune.console import say
+from finetune.console import say, size
 from finetune.errors import UserError
 from finetune.runs.files import digest
 from finetune.sweep.space import Point
@@ -93,10 +93,6 @@ def state_disk_space(trials: Sequence[Trial], count: int, folder: Path) -> None:
     needed = sum(sizes[: keep + 1] if keep else sizes)
     free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
     which = f"the best {keep} and the one in training" if keep else "all trials"
-    say(f"Disk: up to {_size(needed)} for the weights of {which}, plus one checkpoint. {_size(free)} is free.")
+    say(f"Disk: up to {size(needed)} for the weights of {which}, plus one checkpoint. {size(free)} is free.")
     if needed > free:
         say("That may not fit. Free some space, or keep fewer trials' weights with sweep.keep_best.")
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from finetune.metrics import higher_is_better
+from finetune.metrics import as_loss
 from finetune.runs.files import read_json, write_json
 from finetune.sweep.space import Point
 
@@ -39,11 +39,6 @@ def save(folder: Path, record: Record) -> None:
 
 def load(folder: Path) -> list[Record]:
     return [Record(**read_json(path)) for path in sorted(folder.glob("*.json"))]
-
-
-def as_loss(metric: str, score: float) -> float:
-    """A score turned so that lower is better."""
-    return -score if higher_is_better(metric) else score
 
 
 def ranking(records: Iterable[Record]) -> list[Record]:

@@ -19,7 +19,8 @@ from finetune.console import say
 from finetune.errors import UserError
 from finetune.metrics import higher_is_better
 from finetune.runs.files import digest, writing
-from finetune.runs.run import lock, shown
+from finetune.runs.folder import differences
+from finetune.runs.places import lock, shown
 from finetune.sweep.plan import Trial
 from finetune.sweep.records import Record
 from finetune.sweep.space import Choices, Point
@@ -112,8 +113,7 @@ class _Study:
         """Scores from other data or other fixed settings would mislead the sampler."""
         now = self.sweep.subject
         before = self.study.user_attrs.get("subject", now)
-        if changed := [key for key in before | now if before.get(key) != now.get(key)]:
-            lines = "".join(f"  {key}: {before.get(key)} there, {now.get(key)} now\n" for key in changed)
+        if lines := differences(before, now):
             raise UserError(
                 f"{shown(self.sweep.folder)} holds another search:\n{lines}Nothing was changed. Choose another `out`."
             )

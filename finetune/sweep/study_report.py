@@ -10,7 +10,7 @@ import optuna
 from finetune.console import say, show_table
 from finetune.metrics import higher_is_better
 from finetune.runs.files import atomic_file, write_json
-from finetune.runs.run import shown
+from finetune.runs.places import shown
 from finetune.sweep.records import Record
 
 FEWEST_FOR_IMPORTANCES = 3

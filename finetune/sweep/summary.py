@@ -12,7 +12,7 @@ from finetune.console import say, show_table
 from finetune.data.write import write_csv
 from finetune.errors import UserError
 from finetune.runs.files import atomic_file
-from finetune.runs.run import shown
+from finetune.runs.places import shown
 from finetune.sweep.plan import plan_trial
 from finetune.sweep.records import Record, ranking
 from finetune.sweep.trials import Sweep

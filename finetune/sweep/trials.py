@@ -1,7 +1,6 @@
 """Running a sweep's trials, one call each, so that any launcher can spread them out."""
 
 import gc
-import math
 import statistics
 import sys
 import traceback
@@ -13,9 +12,12 @@ from typing import Any, TypeVar
 from finetune.config.train import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
+from finetune.metrics import as_loss
 from finetune.model.processes import Processes
-from finetune.runs.files import digest
-from finetune.runs.run import Run, is_run, shown
+from finetune.runs.files import digest, write_text
+from finetune.runs.needs import needed_by
+from finetune.runs.places import ENDED_EARLY, is_run, shown
+from finetune.runs.run import Run
 from finetune.sweep import records
 from finetune.sweep.plan import Compose, Trial, plan_trial
 from finetune.sweep.records import Record
@@ -79,7 +81,7 @@ class Sweep:
             scores.append(score)
             if len(scores) <= len(bar):
                 mean, median = statistics.fmean(scores), bar[len(scores) - 1]
-                if math.isnan(mean) or records.as_loss(config.metric, mean) > records.as_loss(config.metric, median):
+                if as_loss(config.metric, mean) > as_loss(config.metric, median):
                     raise Pruned
 
         if bar:
@@ -98,6 +100,8 @@ class Sweep:
                 record.status = "done"
             elif record.status == "pruned":
                 say(f"Pruned after {len(record.folds)} of its folds: it is behind the finished trials' median.")
+        if record.status != "done" and is_run(path := self.folder / record.name):
+            write_text(path / ENDED_EARLY, f"A sweep ended this trial early: {record.error or 'it was pruned.'}\n")
         records.save(self.ledger, record)
         if isinstance(config, TrainConfig) and config.sweep.keep_best:
             self._drop_weights(config.sweep.keep_best)
@@ -110,11 +114,17 @@ class Sweep:
             path = self.folder / record.name
             if record.status == "failed" or not is_run(path):
                 continue
-            if record.status == "done" and not Run(path).complete:  # With cv.only, its other folds are still to come.
+            run = Run(path)
+            # With cv.only, a trial's other folds are still to come. One with no weights left takes no place.
+            if record.status == "done" and not run.complete:
                 continue
-            places[record.metric] = places.get(record.metric, 0) + 1
-            if not record.ranked or places[record.metric] > keep:
-                Run(path).drop_weights()
+            places[record.metric] = places.get(record.metric, 0) + (not run.weights_dropped)
+            if record.ranked and places[record.metric] <= keep:
+                continue
+            if other := needed_by(run):
+                say(f"Keeping the weights of {run}, which {other} needs.")
+            else:
+                run.drop_weights()
 
 
 def open_sweep(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from finetune.metrics import higher_is_better
+from finetune.metrics import as_loss
 from finetune.training.checkpoint import Checkpoints, Position
 from finetune.training.engine import Engine
 from finetune.training.plan import Plan, Step
@@ -30,9 +30,9 @@ class Evaluations:
         engine, metric = self._engine, self._engine.config.metric
         with swapped(engine.optimizer.weights, engine.average):
             score = self._score()
-            sign = 1 if higher_is_better(metric) else -1
             position.evaluations_since_best += 1
-            if math.isfinite(score) and (position.best_score is None or sign * score > sign * position.best_score):
+            best = math.nan if position.best_score is None else position.best_score
+            if math.isfinite(score) and as_loss(metric, score) < as_loss(metric, best):
                 position.best_score, position.best_step, position.evaluations_since_best = score, step.number, 0
                 if self.best is not None:
                     self.best.copy_(engine.optimizer.weights)

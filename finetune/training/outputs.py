@@ -7,6 +7,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from finetune.runs.files import read_json, reading, write_json
+from finetune.runs.places import fold_of
 from finetune.runs.results import peak_memory, write_results
 from finetune.runs.run import Run
 
@@ -29,7 +30,7 @@ def collect(run: Run, **extra: Any) -> None:
             with reading(run.path / name / PREDICTIONS):
                 predictions = load_file(run.path / name / PREDICTIONS)
             if "validation" in predictions:
-                oof[folds == int(name.removeprefix("fold-"))] = predictions["validation"]
+                oof[folds == fold_of(name)] = predictions["validation"]
             if "test" in predictions and name in run.predicting_models:
                 tests.append(predictions["test"])
         models = {name: read_json(run.path / name / SUMMARY) for name in names}

@@ -12,8 +12,8 @@ from finetune.paths import user_path
 from finetune.predict.dispatch import predictor_for
 from finetune.predict.inputs import input_settings
 from finetune.predict.options import PredictOptions
+from finetune.runs.ancestors import Ancestor
 from finetune.runs.run import Run, find_runs
-from finetune.training.ancestors import Ancestor
 
 
 def load_pool(config: TrainConfig) -> pd.DataFrame:

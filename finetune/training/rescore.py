@@ -11,6 +11,7 @@ from finetune.errors import UserError
 from finetune.model.processes import Processes
 from finetune.predict.options import PredictOptions
 from finetune.runs.folder import start_run
+from finetune.runs.needs import note_needs
 from finetune.runs.results import show_results, write_results
 from finetune.runs.run import Run
 
@@ -48,6 +49,7 @@ def rescore(config: RescoreConfig) -> Run:
             tests = {model: values for part in processes.gather(tests) for model, values in part.items()}
             mean = None if test is None else np.mean([tests[model] for model in source.predicting_models], axis=0)
             if processes.is_main:
+                note_needs(run)
                 write_results(run, oof, mean, complete=True, seconds=time.monotonic() - began)
     if processes.is_main:
         show_results(run)

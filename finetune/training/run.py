@@ -14,6 +14,7 @@ from finetune.console import say
 from finetune.errors import UserError
 from finetune.model.processes import Processes
 from finetune.runs.files import read_json, remove_leftovers, write_text
+from finetune.runs.places import fold_of
 from finetune.runs.results import show_results
 from finetune.runs.run import Run
 from finetune.training import pseudo
@@ -70,7 +71,7 @@ def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | 
         for split in splits if on_fold else ():
             score = processes.broadcast(processes.is_main and read_json(run.path / split.name / SUMMARY)["score"])
             if on_fold and len(split.validation):
-                on_fold(int(split.name.removeprefix("fold-")), math.nan if score is None else score)
+                on_fold(fold_of(split.name), math.nan if score is None else score)
 
     def missing(splits: list[Split]) -> list[Split]:
         names = processes.broadcast([split.name for split in splits if not (run.path / split.name).exists()])

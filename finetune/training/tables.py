@@ -10,13 +10,13 @@ from finetune.config.train import TrainConfig
 from finetune.data.rows import fingerprint, text_keys
 from finetune.errors import UserError
 from finetune.model.own_file import own_file
-from finetune.paths import user_path
-from finetune.runs.files import backbone_fingerprint
+from finetune.runs.ancestors import Ancestor, backbone_ancestor
+from finetune.runs.files import backbone_fingerprint, pinned_backbone
 from finetune.runs.folder import model_names, start_run
 from finetune.runs.prepare import prepare_rows
 from finetune.runs.run import Run
 from finetune.training import pseudo
-from finetune.training.ancestors import Ancestor, backbone_ancestor, check_start
+from finetune.training.start import check_start
 
 
 @dataclass
@@ -33,8 +33,7 @@ class Split:
 
 def _pin_files(config: TrainConfig) -> tuple[TrainConfig, dict[str, str]]:
     """The settings with absolute paths to their files, and the fingerprints that stand for those in the identity."""
-    if (folder := user_path(config.model.backbone)).is_dir():
-        config = replace(config, model=replace(config.model, backbone=str(folder.absolute())))
+    config = replace(config, model=replace(config.model, backbone=pinned_backbone(config.model.backbone)))
     inputs = {"model.backbone": backbone_fingerprint(config.model.backbone)}
     for name in ("pooling", "loss"):
         section, key = getattr(config, name), f"{name}._target_"
@@ -49,7 +48,7 @@ class Tables:
         config, self._inputs = _pin_files(config)
         self.config, data = config, config.data
         classes = config.loss.arcface.column
-        self.rows, self.test = prepare_rows(data, config.cv, extra=[classes] if classes else [])
+        self.rows, self.test = prepare_rows(data, config.cv, training_only=[classes] if classes else [])
         self.labels = self.rows[data.targets].to_numpy(float)
         metrics.check_labels(config.metric, self.labels, data.targets)
         self.folds, self.keys = self.rows["fold"].to_numpy(), text_keys(self.rows, data)

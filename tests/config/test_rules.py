@@ -64,14 +64,14 @@ REFUSED = [
     ("data.join_on=k", "data.join_on does nothing", "data.join=b.csv"),
     ("data.train=a.parquet data.encoding=cp1252", "data.encoding does nothing", "data.test=b.csv"),
     ("data.targets=[x,x]", '"x" twice', "data.targets=x"),
-    ("data.features=x", "both data.targets and data.features", "data.features=z"),
-    ("data.text=[text,y]", "both data.targets and the text", "data.targets=x"),
+    ("data.features=x", "both a target and an input", "data.features=z"),
+    ("data.text=[text,y]", "both a target and an input", "data.targets=x"),
     ("~data.train", "data.train is not set", "data.train=a.csv"),
     ("~data.text", "data.text is not set", "data.text=text"),
     ("~data.targets", "data.targets is not set", "data.targets=x"),
     ("tracking.project=p", "tracking.project does nothing", "tracking=wandb"),
     ("sweep.keep_best=2", "without -m", "~sweep"),
-    ("trust_code=true", "trust_code does nothing", "model.init_from=runs/a"),
+    ("trust_code=true", "trust_code does nothing", "pseudo.pool=pool.csv pseudo.teachers=runs/a"),
 ]
 
 

@@ -106,7 +106,6 @@ def test_folds_can_be_imported_or_left_out():
         ({"split": ["3"] * 4}, {"column": "split"}, "is in fold 3"),
         ({"grade": [1, np.nan, np.nan, np.nan]}, {"folds": 2}, 'Every label of "grade"'),
         ({"split": list("0101"), "topic": list("aabb")}, {"column": "split", "group": "topic"}, 'the group "a"'),
-        ({"fold": list("0101")}, {"group": "fold"}, "cv.column=fold"),
     ],
 )
 def test_folds_that_cannot_work_are_refused(columns, cv, message):

@@ -142,3 +142,13 @@ def test_written_ids_are_unchanged_unless_a_spreadsheet_would_run_them(tmp_path)
     assert written["id"].tolist() == plain + ["'" + each for each in formulas]
     again = load_rows(tmp_path / "out.csv", Data(id="id", targets=["=y"]), labels="required")
     pd.testing.assert_frame_equal(again, frame, check_exact=True)
+
+
+def test_row_numbers_are_not_passed_off_as_the_files_own_ids(tmp_path, capsys):
+    (file := tmp_path / "test.csv").write_text("ID,text\n7,a\n3,b\n")
+    data = Data(text=["text"], targets=["y"])
+    load_rows(file, data, labels="optional")
+    list(stream_rows(file, data, labels="none", chunk_rows=1))
+    assert capsys.readouterr().out.count("is the row number") == 2
+    load_rows(file, Data(id="id", text=["text"]), labels="optional")
+    assert not capsys.readouterr().out

@@ -108,3 +108,18 @@ def test_refusals(settings, message, monkeypatch):
     rows = made.labelled(20)
     with pytest.raises(UserError, match=message):
         api.stack(made.ours("member", rows, made.noisy(rows, 1, 0)), **settings)
+
+
+def test_without_ids_a_feature_table_must_hold_the_same_rows_in_order():
+    rows = made.labelled(50).assign(id=[str(row) for row in range(50)])
+    made.ours("member", rows, made.noisy(rows, 1, 0), id=None)
+    table = rows[["text"]].assign(hint=rows["a"])
+
+    def stack(table, out):
+        return api.stack("member", train=table, features={"columns": ["hint"]}, out=out)
+
+    assert stack(table, "same").metrics["targets"]["a"] < 0.05
+    assert stack(table[["hint"]], "no-texts").metrics["targets"]["a"] < 0.05
+    for other, message in ((table[::-1], 'row 0 .* another "text"'), (pd.concat([table] * 2), "100 rows, not 50")):
+        with pytest.raises(UserError, match=message):
+            stack(other, "refused")

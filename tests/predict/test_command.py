@@ -118,6 +118,34 @@ def test_no_input_and_no_run_is_overwritten(runs):
         finetune.predict(runs.train, "new.csv", output="scores.xlsx")
 
 
+def test_a_table_that_the_run_does_not_name_is_not_overwritten_either(runs):
+    TRAIN.to_csv("train.csv", index=False)
+    TRAIN.to_parquet("train.parquet")
+    TRAIN.assign(text="café").to_csv("windows.csv", index=False, encoding="cp1252")
+    Path("theirs").mkdir()
+    runs.train.oof.to_csv("theirs/oof.csv", index=False)
+    for output in ("train.csv", "train.parquet", "windows.csv", "theirs/oof.csv"):
+        with pytest.raises(UserError, match=r"would overwrite|part of a run"):
+            finetune.predict(runs.blend, "new.csv", output=output)
+    for output in ("scores.csv", "scores.jsonl", "scores.parquet"):
+        Path(output).touch()
+        assert finetune.predict(runs.probe, "new.csv", output=output).stat().st_size
+        finetune.predict(runs.probe, "new.csv", output=output)
+
+
+def test_a_sample_may_share_no_name_with_a_run_of_one_target(backbone):
+    probe = finetune.probe(TRAIN, "text", "score", id="id", test=TEST, model={"backbone": backbone()}, out="probe")
+    pd.DataFrame({"key": TEST["id"], "prediction": 0}).to_csv("sample.csv", index=False)
+    filled = pd.read_csv(finetune.predict(probe, "new.csv", output="scores.csv", sample="sample.csv"))
+    np.testing.assert_allclose(filled["prediction"], probe.submission["score"], rtol=1e-5)
+
+
+def test_what_is_neither_texts_nor_a_table_is_refused(runs):
+    for source, message in ((TEST[["text"]].to_numpy(), "one dimension"), ("word " * 99 + "end.Next", "in a list")):
+        with pytest.raises(UserError, match=message):
+            runs.train.predict(source)
+
+
 def test_a_sample_gives_the_columns_and_the_row_order(runs, monkeypatch, capsys):
     monkeypatch.setattr(inputs, "CHUNK_ROWS", 4)
     expected = runs.train.submission.take([9, 2, 0, 10]).rename(columns={"id": "key", "size": "Size"})
@@ -186,3 +214,19 @@ def test_two_processes_share_the_rows_and_one_writes(runs, request, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote 11 rows") == 1
     assert_same(pd.read_csv("scores.csv"), runs.train.submission)
+
+
+def test_the_second_table_keeps_the_encoding_that_it_was_trained_with(backbone):
+    TOPICS.assign(task=TOPICS["task"] + " é").to_csv("topics.csv", index=False, encoding="cp1252")
+    shared = {"id": "id", "test": TEST, "model": {"backbone": backbone()}, "join": "topics.csv", "join_on": "topic"}
+    probe = finetune.probe(TRAIN, ["text", "task"], "score", encoding="cp1252", out="probe", **shared)
+    for run in (probe, finetune.blend(probe, out="blend")):
+        np.testing.assert_allclose(run.predict("new.csv")["score"], probe.submission["score"], rtol=1e-5)
+
+
+def test_a_setting_for_another_kind_of_file_is_refused(runs):
+    for source, setting in (("new.jsonl", "encoding"), ("new.xlsx#a", "encoding"), ("new.parquet", "columns")):
+        with pytest.raises(UserError, match=f"{setting} does nothing"):
+            finetune.predict(runs.train, source, output="scores.csv", **{setting: "cp1252"})
+        with pytest.raises(UserError, match=f"data.{setting} does nothing"):
+            finetune.probe(source, "text", "score", **{setting: "cp1252"})

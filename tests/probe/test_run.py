@@ -11,6 +11,7 @@ from finetune.predict.dispatch import predictor_for
 from finetune.predict.options import PredictOptions
 from finetune.probe import run as command
 from finetune.probe.held_out import held_out_blocks
+from finetune.runs.lineage import read_fitted
 from tests import tiny
 from tests.probe.probes import CHOICE, mentions, run_probe
 
@@ -190,3 +191,12 @@ def test_the_span_mlp_refuses_two_right_candidates(tmp_path, backbone):
     rows.loc[4, ["a", "b"]] = 1
     with pytest.raises(UserError, match='at most one candidate, but the row with id "0-4"'):
         run_probe(tmp_path, backbone(), rows, CHOICE)
+
+
+def test_a_backbone_that_was_fine_tuned_on_the_scored_rows_is_refused(tmp_path, trained):
+    tuned = trained().path / "fold-0" / "backbone"
+    with pytest.raises(UserError, match="CV score would be too good"):
+        run_probe(tmp_path, tuned, tiny.table())
+    assert not (tmp_path / "run").exists()
+    run = run_probe(tmp_path, tuned, tiny.table(seed=5))
+    assert set(read_fitted(tuned.parent)) < set(run.fitted_keys("fold-1"))

@@ -30,8 +30,8 @@ def noisy(rows, sigma, seed):
     return truth + np.random.default_rng([seed, 1]).normal(size=truth.shape) * sigma
 
 
-def config_for(out, rows, group=None, **settings):
-    data = Data(id="id", text=["text"], targets=targets_of(rows))
+def config_for(out, rows, group=None, id="id", **settings):
+    data = Data(id=id, text=["text"], targets=targets_of(rows))
     return TrainConfig(data=data, cv=CrossValidation(group=group), out=out and str(out), **settings)
 
 

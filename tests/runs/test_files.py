@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from finetune.errors import UserError
 from finetune.runs.files import atomic_file, atomic_folder, backbone_fingerprint, read_json, reading, write_json
@@ -94,3 +94,14 @@ def test_damaged_weights_are_named(tmp_path):
     (path := tmp_path / "head.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match=r"Cannot read .*head\.safetensors"), reading(path):
         load_file(path)
+
+
+def test_weights_can_be_read_by_whoever_can_read_the_other_files(tmp_path):
+    before = os.umask(0o022)
+    try:
+        with atomic_folder(tmp_path / "model") as folder, atomic_file(tmp_path / "alone.safetensors") as file:
+            for path in (folder / "head.safetensors", file):
+                save_file({"weight": np.zeros(1)}, path)
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.safetensors")] == [0o644, 0o644]

@@ -132,3 +132,13 @@ def test_finding_runs(tmp_path, monkeypatch):
 def test_fitted_keys_keep_all_their_bits(tmp_path):
     write_fitted(tmp_path, np.array([2**64 - 1, 3, 3], np.uint64))
     assert read_fitted(tmp_path).tolist() == [3, 2**64 - 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("config.yaml", ""), ("metrics.json", "{}"), ("run.json", '{"format": 1}')]
+)
+def test_an_emptied_file_is_named(tmp_path, name, content):
+    made.ours(tmp_path, ROWS, OOF)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=f"Cannot read .*{name}: it has no"):
+        assert Run(tmp_path).complete and Run(tmp_path).oof is not None

@@ -7,7 +7,7 @@ import optuna
 import pytest
 
 from finetune.errors import UserError
-from finetune.runs.run import lock
+from finetune.runs.places import lock
 from finetune.sweep.records import Record, pruning_bar
 from finetune.sweep.search import Sampler, Search, search
 from finetune.sweep.space import Choices, Numbers

@@ -1,5 +1,6 @@
 import gc
 import shlex
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -69,6 +70,27 @@ def test_only_the_best_keep_weights_and_the_rest_still_blend(sweep):
     assert {path.parts[1] for path in Path("out").glob("*/fold-0/backbone")} == {table["run"][0], *other}
     assert finetune.blend("out/*", out="blend").complete
     assert finetune.report("out/*", output="report.html").exists()
+
+
+def test_weights_that_a_blend_needs_are_kept_for_as_long_as_it_is_there(sweep):
+    def with_weights():
+        return len(list(Path("out").glob("*/fold-0/backbone")))
+
+    sweep("seed=1,2")
+    blend = finetune.blend("out/*", method="mean", out="blend")
+    sweep("seed=1,2", "sweep.keep_best=1")
+    assert with_weights() == 2 and len(blend.predict(["clear"])) == 1
+    shutil.rmtree("blend")
+    sweep("seed=1,2", "sweep.keep_best=1")
+    assert with_weights() == 1
+
+
+def test_a_glob_leaves_out_a_failed_trial_and_its_name_is_refused(sweep, folds_trained):
+    folds_trained.faults[1] = MemoryError
+    done, failed = sweep("seed=1,2")["run"]
+    assert list(finetune.blend("out/*", out="blend").metrics["weights"]) == [f"out/{done}"]
+    with pytest.raises(finetune.UserError, match="is incomplete"):
+        finetune.blend([f"out/{done}", f"out/{failed}"])
 
 
 def test_trials_share_tokenisation_and_leave_no_tensors_behind(sweep, folds_trained, monkeypatch):

@@ -8,8 +8,8 @@ import pytest
 
 import finetune
 from finetune.errors import UserError
+from finetune.runs.ancestors import Ancestor
 from finetune.training import pseudo
-from finetune.training.ancestors import Ancestor
 from tests import tiny
 
 

@@ -6,11 +6,9 @@ import numpy as np
 import pandas as pd
 
 from finetune.config.data import Data
-from finetune.config.parse import parse
-from finetune.config.train import TrainConfig
 from finetune.data.rows import text_keys
 from finetune.errors import UserError
-from finetune.runs.places import is_run
+from finetune.runs.places import fold_of, is_run
 from finetune.runs.run import Run
 
 
@@ -52,8 +50,8 @@ class Ancestor:
         """What the student's model `name` inherits. Refuses if that includes rows that it is to be scored on."""
         fitted = np.concatenate([self.run.fitted_keys(each) for each in self.models_for(name)])
         seen = np.any([np.isin(keys, fitted) for keys in self._their_keys], axis=0)
-        if name.startswith("fold-"):
-            scored = self._rows["fold"].to_numpy() == int(name.removeprefix("fold-"))
+        if (fold := fold_of(name)) >= 0:
+            scored = self._rows["fold"].to_numpy() == fold
             # A text that groups or imported folds put on both sides is trained on anyway, and is reported as such.
             leaks = scored & np.any(
                 [np.isin(keys, fitted) & ~np.isin(keys, keys[~scored]) for keys in self._their_keys], axis=0
@@ -62,7 +60,10 @@ class Ancestor:
                 first = self._rows[self._data.id_column].to_numpy()[leaks][0]
                 fix = f"Use its folds (cv.from_run={self.run}), and a run that kept its last checkpoints."
                 if self._model:
-                    fix = f"To start each fold from its own, use that run's backbone and model.init_from={self.run}."
+                    fix = (
+                        "Use that run's own backbone. In `finetune train`, "
+                        f"model.init_from={self.run} then starts each fold from its own."
+                    )
                 raise UserError(
                     f"{self._setting}: the model of {self.run} for {name} was fitted on, or chosen by, {leaks.sum():,} "
                     f'of the rows that {name} is scored on, such as id "{first}". The CV score would be too good. {fix}'
@@ -74,31 +75,9 @@ def backbone_ancestor(backbone: str, rows: pd.DataFrame, data: Data) -> Ancestor
     """The model that `backbone` belongs to, if that is a folder such as runs/base/fold-0/backbone."""
     folder = Path(backbone).resolve()
     if is_run(folder):
-        raise UserError(f"model.backbone: {backbone} is a run. To start from its weights, set model.init_from to it.")
+        raise UserError(f"model.backbone: {backbone} is a run. To train on from its weights, use model.init_from.")
     if folder.name == "backbone" and is_run(home := folder.parent.parent):
         run = Run(home)
         if run.kind == "train" and not run.exported and folder.parent.name in run.model_names:
             return Ancestor(run, "model.backbone", rows, data, folder.parent.name)
     return None
-
-
-def check_start(run: Run, config: TrainConfig, backbone: str) -> bool:
-    """Refuse a starting run whose weights do not fit these settings. Returns whether its head fits too.
-
-    `backbone` is the fingerprint of `model.backbone`.
-    """
-    if run.kind != "train":
-        raise UserError(f"model.init_from: {run} is a {run.kind} run. Name one made by `finetune train`.")
-    theirs = parse(TrainConfig, run.config)
-    if run.manifest["made_from"]["model.backbone"] != backbone:
-        raise UserError(
-            f"model.init_from: {run} has another backbone. Set model.backbone={theirs.model.backbone}, with the "
-            "files that it held then."
-        )
-    for key in ("kind", "rank", "alpha", "modules"):
-        if (value := getattr(theirs.adapter, key)) != getattr(config.adapter, key):
-            raise UserError(f"model.init_from: {run} has adapter.{key}={value}. Use the same adapter settings.")
-    if config.adapter.kind != "none" and (frozen := theirs.model.freeze_layers) != config.model.freeze_layers:
-        raise UserError(f"model.init_from: {run} has adapters on other layers. Set model.freeze_layers={frozen}.")
-    same_columns = (theirs.data.targets, theirs.data.features) == (config.data.targets, config.data.features)
-    return same_columns and theirs.pooling == config.pooling

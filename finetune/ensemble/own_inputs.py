@@ -1,0 +1,92 @@
+"""A stack's features, from its members' own rows or from the user's tables."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.data import Data
+from finetune.config.ensemble import StackConfig
+from finetune.console import say
+from finetune.data.header import MissingColumn
+from finetune.data.rows import load_rows
+from finetune.data.table import source_name
+from finetune.ensemble.members import Members
+from finetune.ensemble.rows import shared_inputs, training_rows
+from finetune.errors import UserError
+from finetune.predict.features import compute_features
+from finetune.runs.matching import first_other_text, looked_up
+
+
+@dataclass
+class OwnInputs:
+    """What a stack reads beside its members' predictions."""
+
+    data: Data
+    rows: pd.DataFrame  # The training rows' columns.
+    values: np.ndarray  # [rows, features]
+    # Test rows -> those rows with its columns, and their features. None if the columns are not to be had.
+    for_test: Callable[[pd.DataFrame], tuple[pd.DataFrame, np.ndarray] | None]
+
+
+def own_inputs(config: StackConfig, members: Members) -> OwnInputs:
+    features, tables, id_column = config.features, config.data, members.reference.data.id_column
+    names = [*features.text_columns, *features.columns]
+    for name in names:
+        if name in (*members.targets, "fold", id_column):
+            raise UserError(f'"{name}" is a label, the fold or the id, so it cannot be a feature. Remove it.')
+    data = Data(
+        id=tables.id or members.reference.data.id,
+        text=features.text_columns,
+        features=features.columns,
+        encoding=tables.encoding,
+        columns=tables.columns,
+        join=tables.join,
+        join_on=tables.join_on,
+    )
+
+    read = shared_inputs(members, members.runs)
+
+    def with_columns(rows: pd.DataFrame, source: Any) -> pd.DataFrame:
+        """Columns that the members read stay as they have them. The rest come from the user's table."""
+        wanted = [name for name in names if name not in rows or name not in (*read.text, *read.features)]
+        if source is None or not wanted:
+            return rows
+        texts, numbers = ([name for name in each if name in wanted] for each in (data.text, data.features))
+        table = load_rows(source, replace(data, text=texts, features=numbers), labels="none")
+        if data.id is None:
+            _check_numbered(rows, len(table), source, data, read.text)
+        table = looked_up(table, data.id_column, pd.Index(rows[id_column]), source_name(source))
+        return rows.assign(**{name: table[name] for name in wanted})
+
+    def for_test(rows: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray] | None:
+        rows = with_columns(rows, tables.test)
+        if lacking := [name for name in names if name not in rows]:
+            say(f'No submission.csv is written, because the test rows have no "{lacking[0]}". Give it in data.test.')
+            return None
+        return rows, compute_features(rows, features)
+
+    rows = with_columns(training_rows(members, [*names, *read.text]), tables.train)
+    for name in names:
+        if name not in rows:
+            raise UserError(f'No member read the column "{name}". Name a table that has it in data.train.')
+        if (name in features.text_columns) == pd.api.types.is_numeric_dtype(rows[name]):
+            kind = "numbers, not text" if name in features.text_columns else "text, not numbers"
+            raise UserError(f'"{name}" holds {kind}. features.columns takes numbers; lengths and overlap take text.')
+    return OwnInputs(data, rows[list(dict.fromkeys(names))], compute_features(rows, features), for_test)
+
+
+def _check_numbered(rows: pd.DataFrame, count: int, source: Any, data: Data, texts: Sequence[str]) -> None:
+    """Without ids, a table of `count` rows has to show by its length and its texts that it holds `rows`, in order."""
+    start = f"The runs have no data.id, so {source_name(source)} is matched to them by row number, and"
+    fix = "Give it the same rows in the same order, or make the runs with data.id."
+    if count != len(rows):
+        raise UserError(f"{start} it has {count:,} rows, not {len(rows):,}. {fix}")
+    for name in texts:
+        with suppress(MissingColumn):
+            theirs = load_rows(source, replace(data, text=[name], features=[]), labels="none")
+            if (row := first_other_text(rows, theirs, [name])) is not None:
+                raise UserError(f'{start} its row {row} (from 0) has another "{name}". {fix}')
