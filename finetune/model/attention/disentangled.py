@@ -45,27 +45,22 @@ def plain_attention(
     """query, key, value and the result: `[tokens, heads, size]`. pos_key, pos_query: `[rows, heads, size]`."""
     sequences = lengths if isinstance(lengths, Sequences) else Sequences(buckets, lengths, fused=False)
     reach, longest = len(buckets) // 2, len(sequences.longest)
-    distance = torch.arange(1 - longest, longest, device=query.device)
+    distance = torch.arange(longest - 1, -longest, -1, device=query.device)
     by_distance = buckets[distance.clamp(-reach, reach) + reach].long()
-    pos_key, pos_query = ((table * scale).permute(1, 2, 0) for table in (pos_key, pos_query))
+    pos_key, pos_query = (table.transpose(0, 1).contiguous() * scale for table in (pos_key, pos_query))
 
     def attend(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
         count, heads, length, _ = q.shape
-        row = by_distance[longest - length : longest + length - 1]
-
-        def term(content: Tensor, table: Tensor, row: Tensor) -> Tensor:
-            """`[..., a, b]` is content[a] · table[row[length - 1 + b - a]]."""
-            index = row.unfold(0, length, 1).flip(0).expand(heads, count, -1, -1)
-            products = content.transpose(0, 1).flatten(1, 2) @ table
-            return products.unflatten(1, (count, length)).gather(3, index).transpose(0, 1)
-
-        bias = term(q, pos_key, row.flip(0)).add_(term(k, pos_query, row).mT)
+        # [..., i, j] is the table row for i - j. Both terms are laid out that way, so neither is transposed.
+        row = by_distance[longest - length : longest + length - 1].unfold(0, length, 1).flip(0)
+        row = row.expand(count * heads, -1, -1)
+        bias = (q @ pos_key.mT).flatten(0, 1).gather(2, row).add_((pos_query @ k.mT).flatten(0, 1).gather(1, row))
         if real is not None:
-            bias = bias.masked_fill(~real, -torch.inf)
+            bias.masked_fill_(~real.expand(-1, heads, -1, -1).flatten(0, 1), -torch.inf)
         if q.is_cpu and bias.requires_grad:
             # SDPA has no fused CPU kernel for a bias that needs a gradient, and its fallback makes more copies.
-            scores = torch.baddbmm(bias.flatten(0, 1), q.flatten(0, 1), k.flatten(0, 1).mT, alpha=scale)
+            scores = bias.baddbmm_(q.flatten(0, 1), k.flatten(0, 1).mT, alpha=scale)
             return functional.dropout(scores.softmax(-1), dropout).unflatten(0, (count, heads)) @ v
-        return functional.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale)
+        return functional.scaled_dot_product_attention(q, k, v, bias.unflatten(0, (count, heads)), dropout, scale=scale)
 
     return sequences.by_group(attend, query, key, value)
