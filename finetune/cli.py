@@ -1,6 +1,7 @@
 """The command line: `finetune COMMAND key=value ...`."""
 
 import argparse
+import errno
 import json
 import os
 import shutil
@@ -15,6 +16,9 @@ from finetune.commands import COMMANDS, Command, find_command
 from finetune.console import is_main_process, printable, say
 from finetune.errors import UserError
 
+# Even asking whether a path exists raises these.
+_BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG)
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
@@ -22,10 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(words)
     except UserError as error:
-        # Under a launcher, the rank that fails first ends the others, so each must speak for itself.
-        rank = "" if is_main_process() else f" in process {os.environ['RANK']}"
-        print(printable(f"Error{rank}: {error}"), file=sys.stderr)
-        return 1
+        return _fail(str(error))
     except KeyboardInterrupt:
         if is_main_process():
             resumes = words[:1] == ["train"] or "-m" in words
@@ -34,7 +35,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As in `finetune train --help | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        if error.errno not in _BAD_PATH or error.filename is None:
+            raise
+        return _fail(f"{error.filename}: {error.strerror}. Fix that, or choose another path.")
     return 0
+
+
+def _fail(message: str) -> int:
+    # Under a launcher, the rank that fails first ends the others, so each must speak for itself.
+    rank = "" if is_main_process() else f" in process {os.environ['RANK']}"
+    print(printable(f"Error{rank}: {message}"), file=sys.stderr)
+    return 1
 
 
 def _run(arguments: list[str]) -> None:

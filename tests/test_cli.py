@@ -103,3 +103,8 @@ def test_help_and_config_errors_import_nothing_heavy(arguments):
     imported = {line.rpartition("|")[2].strip() for line in shown.splitlines()}
     assert "finetune.cli" in imported and "Traceback" not in shown
     assert not imported & {"torch", "transformers", "numpy", "pandas", "sklearn", "optuna"}
+
+
+def test_a_path_that_the_system_refuses_gives_a_message(capsys):
+    assert cli.main(["blend", f"runs={'x' * 300}"]) == 1
+    assert "File name too long" in capsys.readouterr().err

@@ -49,6 +49,8 @@ def own_inputs(config: StackConfig, members: Members) -> OwnInputs:
     )
 
     read = shared_inputs(members, members.runs)
+    if tables.train is not None and set(names) <= {*read.text, *read.features}:
+        raise UserError("data.train does nothing here: the members hold every feature's column. Remove it.")
 
     def with_columns(rows: pd.DataFrame, source: Any) -> pd.DataFrame:
         """Columns that the members read stay as they have them. The rest come from the user's table."""

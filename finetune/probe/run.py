@@ -10,7 +10,7 @@ import pandas as pd
 from safetensors.numpy import save_file
 
 from finetune import metrics
-from finetune.config.probe import Backbones, ProbeConfig
+from finetune.config.probe import Backbones, Head, ProbeConfig
 from finetune.console import say, size
 from finetune.data.cells import first, quoted
 from finetune.data.folds import parted_duplicates, unit_codes
@@ -104,6 +104,12 @@ def _check_size(tables: dict[str, pd.DataFrame], width: int, config: ProbeConfig
     fewer = 'Name fewer layers, such as "embed.layers=[-1,-3]", or use fewer rows.'
     if kind == "svr" and count > LARGEST_MATRIX:
         raise UserError(f"SVR takes at most {LARGEST_MATRIX:,} training rows, not {count:,}. Use head.kind=kernel.")
+    head, usual = config.head, Head()
+    if head.landmarks != usual.landmarks and count <= head.exact_rows == usual.exact_rows:
+        raise UserError(
+            f"head.landmarks does nothing with {count:,} training rows, which get the exact kernel. "
+            "Remove it, or lower head.exact_rows."
+        )
     if kind == "ridge" and min(count, columns) > LARGEST_MATRIX:
         raise UserError(
             f"Ridge takes at most {LARGEST_MATRIX:,} dimensions or {LARGEST_MATRIX:,} training rows, and there are "

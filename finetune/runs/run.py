@@ -274,6 +274,8 @@ def find_runs(patterns: "Iterable[str | os.PathLike[str]]") -> list[Run]:
     for pattern in [os.fspath(each) for each in patterns]:
         # A folder's own name may hold brackets, so it is tried as it stands first.
         paths = [user_path(pattern)]
+        if not paths[0].exists() and "," in pattern and is_run(user_path(pattern.partition(",")[0])):
+            raise UserError(f'There is no run at "{pattern}". To name several, put them in brackets: [{pattern}].')
         if not paths[0].exists() and glob.has_magic(pattern):
             matches = sorted(glob.glob(str(paths[0]), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute path)
             if not (paths := [Path(each) for each in matches if is_run(Path(each))]):

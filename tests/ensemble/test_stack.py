@@ -123,3 +123,12 @@ def test_without_ids_a_feature_table_must_hold_the_same_rows_in_order():
     for other, message in ((table[::-1], 'row 0 .* another "text"'), (pd.concat([table] * 2), "100 rows, not 50")):
         with pytest.raises(UserError, match=message):
             stack(other, "refused")
+
+
+def test_a_table_that_no_feature_needs_is_refused():
+    rows = made.labelled(50)
+    made.ours("member", rows, made.noisy(rows, 1, 0))
+    with pytest.raises(UserError, match=r"data\.train does nothing"):
+        api.stack("member", train="unread.csv", features={"lengths": ["text"]})
+    with pytest.raises(UserError, match="in brackets"):
+        api.stack(overrides=["runs=member,other"])

@@ -154,6 +154,7 @@ def test_a_backbone_may_move_but_not_change(tmp_path, backbone):
     [
         ({"embed.layers": [4]}, "this backbone has 3 layers"),
         ({"embed.layers": [3, -1]}, "names a layer twice"),
+        ({"head.kind": "kernel", "head.landmarks": 5}, "landmarks does nothing"),
         ({"model.backbone": "/no/such/backbone"}, "Could not read the config"),
         ({"embed.cache": f"{__file__}/cache"}, "Cannot write .* embed.cache"),
         ({"metric": "accuracy"}, "needs labels of 0 or 1"),
