@@ -50,6 +50,8 @@ def _fail(message: str) -> int:
 
 
 def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
     if not arguments or arguments[0] in ("-h", "--help"):
         return say(_overview())
     if arguments[0] == "--version":
@@ -58,6 +60,8 @@ def _run(arguments: list[str]) -> None:
     options = _parser(command).parse_intermixed_args(arguments[1:])
     if options.help:
         return say(_command_help(command, options.config_dir))
+    if options.settings and "=" not in (first := options.settings[0]) and not first.startswith("~"):
+        raise UserError(f'"{first}" is not key=value. For example: finetune {command.name} {command.examples[0]}')
     if options.multirun:
         from finetune.compose.multirun import multirun
 

@@ -11,7 +11,10 @@ class UserError(Exception):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or lists the names when none is near."""
     names = list(known)
-    if nearest := get_close_matches(name, names, n=1):
-        return f'Did you mean "{nearest[0]}"?'
+    same = [each for each in names if each.casefold() == name.casefold()]
+    # "text" is as much a part of full_text as of text_id, and the nearer spelling is no likelier.
+    longer = [each for each in names if name in each.split("_")]
+    if nearest := same or longer[:3] or get_close_matches(name, names, n=1):
+        return "Did you mean " + " or ".join(f'"{each}"' for each in nearest) + "?"
     shown = ", ".join(f'"{each}"' for each in names[:20]) + (", ..." if len(names) > 20 else "")
     return f"Choose from {shown}." if names else "There is nothing to choose from."

@@ -32,6 +32,8 @@ def test_help_lists_every_setting(command, capsys):
     [
         (["trian"], 'Did you mean "train"?'),
         (["train"], "data.train is not set"),
+        (["predict", "runs/base", "new.csv"], "For example: finetune predict run=runs/base input="),
+        (["train", *DATA, "model=MiniLM"], 'Did you mean "minilm"?'),
         (["train", *DATA, "--epochs", "3"], "key=value, with no dashes"),
         (["train", *DATA, "train.epoch=3"], 'Did you mean "train.epochs"?'),
         (["train", *DATA, "--config-dir", "nowhere"], "nowhere does not exist"),
@@ -62,6 +64,18 @@ def test_a_list_without_brackets_gets_a_hint(tmp_path, capsys):
     tiny.table(4).to_csv(tmp_path / "a.csv", index=False)
     assert cli.main(["train", f"data.train={tmp_path}/a.csv", "data.text=text", "data.targets=score,size"]) == 1
     assert "[score,size]" in capsys.readouterr().err
+
+
+def test_a_short_column_name_is_offered_every_column_that_holds_it(tmp_path, capsys):
+    tiny.table(4).rename(columns={"id": "text_id", "text": "full_text"}).to_csv(tmp_path / "a.csv", index=False)
+    assert cli.main(["train", *DATA[1:], f"data.train={tmp_path}/a.csv"]) == 1
+    assert 'Did you mean "text_id" or "full_text"?' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [[], ["blend"]])
+def test_help_is_a_command_too(command, capsys):
+    assert cli.main(["help", *command]) == 0
+    assert capsys.readouterr().out.startswith(f"usage: finetune {command[0] if command else 'COMMAND'} ")
 
 
 def test_show_config(capsys):

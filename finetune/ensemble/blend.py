@@ -57,7 +57,8 @@ def _combiners(fits: dict[str, Fit]) -> dict[str, Combiner]:
 
 
 def _show_choice(members: Members, compared: dict[str, float], fits: dict[str, Fit], asked: Method | None) -> None:
-    say(f"Blending {len(members.runs):,} runs on {(members.folds >= 0).sum():,} rows in {len(fits) - 1} folds.")
+    runs = "1 run" if len(members.runs) == 1 else f"{len(members.runs):,} runs"
+    say(f"Blending {runs} on {(members.folds >= 0).sum():,} rows in {len(fits) - 1} folds.")
     if asked is None:
         show_table(["method", f"nested {members.metric}"], compared.items())
         say(f"Using method={fits[FINAL].method}: the simplest within one standard error of the best.")

@@ -1,6 +1,7 @@
 """LoRA and QLoRA through peft. The adapter's layers are put inside the backbone's own modules."""
 
 import importlib.util
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,13 @@ class Lora:
             target_modules=target_modules(source, settings.modules, frozen_layers),
             fan_in_fan_out=source.config.model_type == "gpt2",
         )
-        self.peft: Any = get_peft_model(model, config)
+        # peft imports bitsandbytes if it is there, which then warns about 4-bit kernels that plain LoRA never calls.
+        four_bit = logging.getLogger("bitsandbytes.backends.cpu.ops")
+        was_disabled, four_bit.disabled = four_bit.disabled, True
+        try:
+            self.peft: Any = get_peft_model(model, config)
+        finally:
+            four_bit.disabled = was_disabled
 
     def reset(self) -> None:
         for module in self.peft.modules():

@@ -17,6 +17,8 @@ from finetune.runs.files import atomic_file, digest, read_yaml, remove_leftovers
 from finetune.runs.places import FORMAT, lock, read_manifest, shown
 from finetune.runs.run import SHARED_SETTINGS, Run
 
+_IN_ROWS = {"training rows": "contents, order or folds", "test rows": "contents or order"}
+
 
 def start_run(
     kind: str,
@@ -142,11 +144,14 @@ def _check_free(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None
 def differences(there: dict[str, Any], here: dict[str, Any]) -> str:
     """An indented line for each key that differs."""
 
-    def show(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False)
+    def show(key: str) -> str:
+        old, new = there.get(key), here.get(key)
+        if key in _IN_ROWS and old and new:  # Two hashes would say nothing.
+            return f"their {_IN_ROWS[key]} differ"
+        return f"{json.dumps(old, ensure_ascii=False)} there, {json.dumps(new, ensure_ascii=False)} now"
 
     changed = [key for key in there | here if there.get(key) != here.get(key) or (key in there) != (key in here)]
-    return "".join(f"  {key}: {show(there.get(key))} there, {show(here.get(key))} now\n" for key in changed)
+    return "".join(f"  {key}: {show(key)}\n" for key in changed)
 
 
 def _write_settings(path: Path, settings: dict[str, Any], inputs: Mapping[str, str]) -> None:

@@ -77,5 +77,10 @@ def why_not_a_run(path: Path, typed: str) -> str:
         nearest = get_close_matches(shown(path), beside, n=1)
         return f"There is no run at {typed}. " + (f'Did you mean "{nearest[0]}"?' if nearest else "Check the path.")
     if inside := sorted(shown(each) for each in path.iterdir() if is_run(each)):
-        return f'{typed} is not a run, but it holds some. Name one, such as "{inside[0]}", or all with "{typed}/*".'
+        return (
+            f'{typed} is not a run, but it holds some. Name one, such as "{inside[0]}", or, for a blend, a stack or a '
+            f'report, all with "{typed.rstrip("/")}/*".'
+        )
+    if whole := next((each for each in path.parents[:2] if is_run(each)), None):
+        return f'{typed} is only a part of a run. Name the whole: "{shown(whole)}".'
     return f"{typed} is not a run: it holds neither run.json nor oof.csv."

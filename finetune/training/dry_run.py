@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from finetune.console import say, show_table
+from finetune.console import say, show_table, size
 from finetune.data.rows import text_keys
 from finetune.model.processes import Processes
 from finetune.paths import user_path
@@ -39,7 +39,7 @@ def _report_rows(tables: Tables) -> None:
     say(f"Missing labels: {', '.join(f'{name} {count:,}' for name, count in missing)}.")
     folds = pd.DataFrame(tables.labels).groupby(tables.folds)
     rows = zip(folds.size().items(), folds.mean().to_numpy().tolist(), strict=True)
-    show_table(["fold", "rows", *(f"mean {name}" for name in data.targets)], [[*size, *means] for size, means in rows])
+    show_table(["fold", "rows", *(f"mean {name}" for name in data.targets)], [[*fold, *means] for fold, means in rows])
 
 
 def _report_cuts(job: Job) -> None:
@@ -86,8 +86,8 @@ def _report_costs(job: Job, processes: Processes) -> None:
     say(f"Time: about {timedelta(seconds=round(seconds))} for {len(splits)} models, at {training_speed:,.0f} tokens/s.")
     if job.tables.teachers:
         say("That leaves out the time that the teachers take to label the pool.")
-    say(f"Memory: about {memory / 1e9:,.1f} GB on the {'GPU' if job.compute.on_gpu else 'CPU'}.")
-    say(f"Disk: {models / 1e9:,.2f} GB, plus {checkpoints / 1e9:,.2f} GB of checkpoints; {free / 1e9:,.0f} GB is free.")
+    say(f"Memory: about {size(memory)} on the {'GPU' if job.compute.on_gpu else 'CPU'}.")
+    say(f"Disk: {size(models)}, plus {size(checkpoints)} of checkpoints; {size(free)} is free.")
     say("This was a dry run: nothing was written.")
 
 
@@ -95,9 +95,9 @@ def _training_speed(job: Job, engine: Engine) -> float:
     """Tokens a second over real steps. They run twice on a GPU, since a step's first run may capture a graph."""
     split, began, taken = job.tables.chosen[0], time.perf_counter(), []
     order = np.random.default_rng(0).permutation(split.train)
-    size = job.config.train.batch_size
-    for start in islice(range(0, len(order), size), 30):
-        taken.append(order[start : start + size])
+    batch = job.config.train.batch_size
+    for start in islice(range(0, len(order), batch), 30):
+        taken.append(order[start : start + batch])
         engine.step(taken[-1], 0, 0.0).item()
         if engine.processes.any(time.perf_counter() - began > _SECONDS_OF_STEPS)[0]:
             break

@@ -59,7 +59,7 @@ def test_a_backbone_folder_counts_by_its_fingerprint_and_may_move(tmp_path):
     [
         ({"train": Train(lr=1e-3)}, ROWS, None, r"train\.lr: 2e-05 there, 0\.001 now"),
         ({}, ROWS.assign(a=ROWS["a"] + 1), None, "training rows"),
-        ({}, ROWS.assign(fold=ROWS["fold"][::-1].to_numpy()), None, "training rows"),
+        ({}, ROWS.assign(fold=ROWS["fold"][::-1].to_numpy()), None, "training rows: their .* folds differ"),
         ({}, ROWS, ROWS[["id", "text"]], "test rows: null there"),
     ],
 )
@@ -124,3 +124,11 @@ def test_sources_are_found_by_relative_path_and_refused_once_changed(tmp_path):
     made.ours(tmp_path / "new/a", ROWS, made.noisy(ROWS, 1, 1))
     with pytest.raises(UserError, match="has changed since"):
         run.sources("source")
+
+
+@pytest.mark.parametrize("part", ["fold-0", "fold-0/backbone"])
+def test_a_part_of_a_run_points_to_the_whole(tmp_path, part):
+    run = start(made.config_for(tmp_path, ROWS))
+    (run.path / part).mkdir(parents=True)
+    with pytest.raises(UserError, match=f'Name the whole: ".*{run.path.name}"'):
+        Run(run.path / part)

@@ -190,4 +190,5 @@ def test_a_dry_run_reports_and_writes_nothing(settings, tmp_path, capsys):
     said = capsys.readouterr().out
     for part in ("1 rows repeat", "training texts: 3", "size 1", 'cuts "text"', "largest batch", "Time:", "Disk:"):
         assert part in said
+    assert " MB, plus " in said  # Not "0.00 GB".
     assert not list(tmp_path.iterdir())
