@@ -4,6 +4,7 @@ The parameters and their gradients are views of two flat tensors. A reduction ac
 average of weights or a checkpoint is then one operation, and CUDA graphs find the same addresses in every fold.
 """
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -46,6 +47,8 @@ class Optimizer:
         self.weights = torch.zeros(end, device=compute.device)
         for parameter, place in places:
             parameter.data = self.weights[place].view_as(parameter).copy_(parameter.data)
+        # cuDNN would have an LSTM's weights in a buffer of its own. Copying so few in each pass costs nothing.
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
         # The loss rides behind the gradient, so that processes add up both at once.
         self.sums = torch.zeros(end + 1, device=compute.device)
         self.gradient, self.loss = self.sums[:end], self.sums[end]

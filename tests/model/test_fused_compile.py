@@ -17,9 +17,9 @@ triton = pytest.importorskip("triton")
 # The backward kernel does spill: these are ceilings on what it does now, not what it should do.
 LIMITS = {
     ("attend", 90): (75 * 1024, 0),
-    ("attend_backward", 90): (113 * 1024, 16),
+    ("attend_backward", 90): (113 * 1024, 8),
     ("attend", 80): (99 * 1024, 0),
-    ("attend_backward", 80): (99 * 1024, 2048),
+    ("attend_backward", 80): (99 * 1024, 72),
 }
 KERNELS = ("prepare", "attend", "attend_backward", "fold_tables")
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", int: "i32", float: "fp32"}
@@ -47,10 +47,11 @@ class Recorder:
 
 
 @pytest.fixture
-def launches(monkeypatch: pytest.MonkeyPatch) -> dict[str, Recorder]:
+def launches(monkeypatch: pytest.MonkeyPatch, architecture: int) -> dict[str, Recorder]:
     """The launches of one deberta-v3-large layer in bf16."""
     from finetune.model.attention.kernels import launch
 
+    monkeypatch.setattr(launch, "_is_hopper", lambda _: architecture == 90)
     recorders = {name: Recorder(getattr(launch, name)) for name in KERNELS}
     for name, recorder in recorders.items():
         monkeypatch.setattr(launch, name, recorder)

@@ -36,7 +36,7 @@ def attend_backward(
     value, value_stride, value_head_stride,
     grad, grad_stride, grad_head_stride,
     tables, plan, log_sums, centres, query_grad, key_grad, value_grad, table_grads, tokens, scale,
-    heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr,
+    heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr, hopper: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0) % heads
     start, length, tile = read_plan(plan, tl.program_id(0) // (2 * heads))
@@ -47,23 +47,24 @@ def attend_backward(
     values = (value + start * value_stride + head * value_head_stride, value_stride)
     grads = (grad + start * grad_stride + head * grad_head_stride, grad_stride)
     terms = tl.where(tl.arange(0, 2)[None, :] == 0, log_sums, centres) + (head * tokens.to(tl.int64) + start)
-    text = (start * heads + head) * size
+    row = start.to(tl.int32) * heads + head
     if tl.program_id(0) // heads % 2 == 0:
         _walk(
-            keys, values, queries, grads, terms, tables, key_grad + text, value_grad + text, table_grads,
-            scale, head, tile, length, heads, size, near, side=1,
+            keys, values, queries, grads, terms, tables, key_grad, value_grad, table_grads,
+            scale, head, row, tile, length, heads, size, near, hopper, side=1,
         )  # fmt: skip
     else:
         _walk(
-            queries, grads, keys, values, terms, tables, query_grad + text, None, table_grads,
-            scale, head, tile, length, heads, size, near, side=0,
+            queries, grads, keys, values, terms, tables, query_grad, None, table_grads,
+            scale, head, row, tile, length, heads, size, near, hopper, side=0,
         )  # fmt: skip
 
 
 @triton.jit
 def _walk(
     owns, own_mates, others, other_mates, terms, tables, own_grads, value_grads, table_grads,
-    scale, head, tile, length, heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr, side: tl.constexpr,
+    scale, head, row, tile, length,
+    heads: tl.constexpr, size: tl.constexpr, near: tl.constexpr, hopper: tl.constexpr, side: tl.constexpr,
 ):  # fmt: skip
     """The gradients of a tile of queries (side 0) or keys (side 1).
 
@@ -72,38 +73,48 @@ def _walk(
     own_table = tables + table_start(side, head, heads, near, size)
     other_table = tables + table_start(1 - side, head, heads, near, size)
     table_grad = table_grads + table_start(side, head, heads, near, size)
-    own = load_tile(owns[0], owns[1], tile, length, size)
-    own_mate = load_tile(own_mates[0], own_mates[1], tile, length, size)
-    own_terms = _load_terms(terms, tile, length)
     count = tl.cdiv(length, TILE)
     first, stop = tl.maximum(tile - near, 0), tl.minimum(tile + near + 1, count)
     own_grad = tl.zeros((TILE, size), tl.float32)
     value_grad = tl.zeros((TILE, size), tl.float32)
 
-    last_block = load_block(own_table, first - tile - 1, size)
-    last_band = band(own, last_block)
-    last_grad = tl.zeros_like(last_band)
-    # Values hoisted out of this loop would not fit in the registers.
-    for step in tl.range(first, stop, num_stages=2, disable_licm=True):
-        other = load_tile(others[0], others[1], step, length, size)
-        theirs = other_term(other, load_window(other_table, tile - step, size), inside(step, length))
-        block = load_block(own_table, step - tile, size)
-        scores, last_band = near_scores(own, other, theirs, last_band, block, inside(tile, length))
-        other_mate = load_tile(other_mates[0], other_mates[1], step, length, size)
-        query_terms = _load_terms(terms, step, length) if side else own_terms
-        grad, value_grad = _through_softmax(scores, own_mate, other_mate, value_grad, query_terms, scale, side)
-        words = pack(grad, own.dtype)
-        own_grad = tl.dot(unpack(words, own.dtype), other, own_grad)
-        # This tile and the last one together hold all of the last block's distances.
-        band_grad = unpack(unskew(last_grad, words), own.dtype)
-        own_grad = _through_band(band_grad, own, own_grad, last_block, table_grad, step - tile - 1)
-        last_block, last_grad = block, words
-    band_grad = unpack(unskew(last_grad, tl.zeros_like(last_grad)), own.dtype)
-    own_grad = _through_band(band_grad, own, own_grad, last_block, table_grad, stop - tile - 1)
+    # Always true. The branch keeps what is loaded for the near tiles out of the registers afterwards.
+    if first < stop:
+        own = load_tile(owns[0], owns[1], tile, length, size)
+        own_mate = load_tile(own_mates[0], own_mates[1], tile, length, size)
+        own_terms = _load_terms(terms, tile, length)
+        last_block = load_block(own_table, first - tile - 1, size)
+        last_band = band(own, last_block)
+        last_grad = tl.zeros_like(last_band)
+        # Values hoisted out of this loop would not fit in the registers.
+        for step in tl.range(first, stop, num_stages=2, disable_licm=True):
+            other = load_tile(others[0], others[1], step, length, size)
+            theirs = other_term(other, load_window(other_table, tile - step, size), inside(step, length))
+            block = load_block(own_table, step - tile, size)
+            if not hopper:
+                # Ampere holds every operand in registers, so loading again beats keeping. The hint keeps the compiler
+                # from merging the two loads.
+                other = load_tile(others[0], others[1], step, length, size, ".cg")
+            scores, last_band = near_scores(own, other, theirs, last_band, block, inside(tile, length))
+            other_mate = load_tile(other_mates[0], other_mates[1], step, length, size)
+            query_terms = _load_terms(terms, step, length) if side else own_terms
+            grad, value_grad = _through_softmax(scores, own_mate, other_mate, value_grad, query_terms, scale, side)
+            words = pack(grad, own.dtype)
+            own_grad = tl.dot(unpack(words, own.dtype), other, own_grad)
+            # This tile and the last one together hold all of the last block's distances.
+            band_grad = unpack(unskew(last_grad, words), own.dtype)
+            behind = step - tile - 1
+            own_grad = _through_band(band_grad, own, own_grad, own_table, table_grad, behind, last_block, hopper)
+            last_block, last_grad = block, words
+        band_grad = unpack(unskew(last_grad, tl.zeros_like(last_grad)), own.dtype)
+        own_grad = _through_band(band_grad, own, own_grad, own_table, table_grad, stop - tile - 1, last_block, hopper)
 
     for after in tl.static_range(2):
         begin, end = (stop, count) if after else (0, first)
         if begin < end:
+            own = load_tile(owns[0], owns[1], tile, length, size)
+            own_mate = load_tile(own_mates[0], own_mates[1], tile, length, size)
+            own_terms = _load_terms(terms, tile, length)
             index = near if after else -near - 1
             row_scores, other_end = far_terms(own, own_table, other_table, index)
             row_scores = tl.where(inside(tile, length), row_scores, float("-inf"))
@@ -118,11 +129,13 @@ def _walk(
                 row_grad += tl.sum(grad, 1)
             # Every distance in an end block has the same bucket, so the first can stand for them all.
             band_grad = tl.where(tl.arange(0, TILE)[None, :] == 0, row_grad[:, None], 0.0).to(own.dtype)
-            own_grad = _through_band(band_grad, own, own_grad, load_block(own_table, index, size), table_grad, index)
+            end_block = load_block(own_table, index, size)
+            own_grad = _through_band(band_grad, own, own_grad, own_table, table_grad, index, end_block, hopper)
 
-    store_tile(own_grads, heads * size, tile, length, own_grad * scale)
+    text = row.to(tl.int64) * size
+    store_tile(own_grads + text, heads * size, tile, length, own_grad * scale)
     if side:
-        store_tile(value_grads, heads * size, tile, length, value_grad)
+        store_tile(value_grads + text, heads * size, tile, length, value_grad)
 
 
 @triton.jit
@@ -143,7 +156,11 @@ def _through_softmax(scores, own_mate, other_mate, value_grad, query_terms, scal
 
 
 @triton.jit
-def _through_band(band_grad, own, own_grad, block, table_grad, index):
-    """Pass the gradient of `own @ block.T` on to both."""
+def _through_band(band_grad, own, own_grad, table, table_grad, index, block, hopper: tl.constexpr):
+    """Pass the gradient of `own @ block.T` on to both. Only Hopper has the registers to keep `block`."""
+    if not hopper:
+        own_grad = tl.dot(band_grad, load_block(table, index, own.shape[1]), own_grad)
     add_to_block(table_grad, index, tl.dot(tl.trans(band_grad), own))
-    return tl.dot(band_grad, block, own_grad)
+    if hopper:
+        own_grad = tl.dot(band_grad, block, own_grad)
+    return own_grad

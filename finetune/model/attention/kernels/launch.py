@@ -53,13 +53,17 @@ def backward(
     )  # fmt: skip
     attend_backward[(2 * len(plan) * heads,)](
         *_strided(query, key, value, grad), tables, plan, log_sums, centres,
-        query_grad, key_grad, value_grad, table_grads, tokens, scale, *shape, **OPTIONS,
+        query_grad, key_grad, value_grad, table_grads, tokens, scale, *shape, _is_hopper(query), **OPTIONS,
     )  # fmt: skip
     fold_tables[(triton.cdiv(len(pos_key), GROUP.value), heads, 2)](
         table_grads, buckets, pos_key_grad, pos_query_grad, scale, len(pos_key), len(buckets) // 2, *shape,
         triton.next_power_of_2(tables.shape[2]),
     )  # fmt: skip
     return query_grad, key_grad, value_grad, pos_key_grad, pos_query_grad
+
+
+def _is_hopper(query: Tensor) -> bool:
+    return query.is_cuda and torch.cuda.get_device_capability(query.device)[0] == 9
 
 
 def _near(buckets: Tensor) -> int:

@@ -18,6 +18,7 @@ import triton.language as tl
 from finetune.model.attention.kernels.skew import TILE, add_pairs, pack, skew, tile_order, unpack
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+CACHED = tl.constexpr("")
 
 
 @triton.jit
@@ -38,8 +39,8 @@ def places(tile, length):
 
 
 @triton.jit
-def load_tile(text, stride, tile, length, size: tl.constexpr):
-    return tl.load(text + (places(tile, length)[:, None] * stride + tl.arange(0, size)[None, :]))
+def load_tile(text, stride, tile, length, size: tl.constexpr, cache: tl.constexpr = CACHED):
+    return tl.load(text + (places(tile, length)[:, None] * stride + tl.arange(0, size)[None, :]), cache_modifier=cache)
 
 
 @triton.jit
