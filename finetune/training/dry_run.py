@@ -20,6 +20,7 @@ from finetune.training.sizes import model_bytes
 from finetune.training.tables import Tables
 
 _SECONDS_OF_STEPS = 10
+_PASSES = 4
 
 
 def dry_run(job: Job, processes: Processes) -> None:
@@ -63,12 +64,7 @@ def _report_costs(job: Job, processes: Processes) -> None:
     say(f"The largest batch, {costs[largest].sum():,} tokens, runs with a token budget of {engine.gradients.budget:,}.")
 
     training_speed = _training_speed(job, engine)
-    sample = np.random.default_rng(0).permutation(len(job.tables.rows))[: 256 if job.compute.on_gpu else 16]
-    engine.predict(job.validation, sample[:1])
-    began = time.perf_counter()
-    engine.predict(job.validation, sample)
-    prediction_speed = job.validation.costs[sample].sum() / (time.perf_counter() - began)
-
+    prediction_speed = _prediction_speed(job, engine)
     trained = predicted = 0
     for each in splits:
         steps = list(job.plan(each).steps())
@@ -105,3 +101,14 @@ def _training_speed(job: Job, engine: Engine) -> float:
         began = time.perf_counter()
         torch.stack([engine.step(rows, 0, 0.0) for rows in taken]).tolist()
     return float(sum(job.training.costs[rows].sum() for rows in taken) / (time.perf_counter() - began))
+
+
+def _prediction_speed(job: Job, engine: Engine) -> float:
+    """Tokens a second. Short texts must fill some passes, or a call's fixed cost would count as theirs."""
+    order, costs = np.random.default_rng(0).permutation(len(job.tables.rows)), job.validation.costs
+    filling = int(costs[order].cumsum().searchsorted(_PASSES * job.compute.inference_budget(job.source)))
+    sample = order[: max(filling, 256 if job.compute.on_gpu else 16)]
+    engine.predict(job.validation, sample[:1])
+    began = time.perf_counter()
+    engine.predict(job.validation, sample)
+    return float(costs[sample].sum() / (time.perf_counter() - began))

@@ -192,3 +192,15 @@ def test_a_dry_run_reports_and_writes_nothing(settings, tmp_path, capsys):
         assert part in said
     assert " MB, plus " in said  # Not "0.00 GB".
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_times_prediction_on_full_passes(settings, monkeypatch):
+    tokens, predict = [], engine.Engine.predict
+
+    def counted(self, batcher, rows):
+        tokens.append(batcher.costs[rows].sum() / self.compute.inference_budget(self.source))
+        return predict(self, batcher, rows)
+
+    monkeypatch.setattr(engine.Engine, "predict", counted)
+    train(settings("dry_run=true", train=tiny.table(3000, longest=8)))
+    assert 3 < tokens[-1] <= 4
