@@ -1,7 +1,9 @@
 """The command line: `finetune COMMAND key=value ...`."""
 
 import argparse
+import atexit
 import errno
+import gc
 import json
 import os
 import shutil
@@ -23,6 +25,8 @@ _BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None:  # The process is ours. Python's last collection would spend a second on torch's objects.
+        atexit.register(gc.freeze)
     try:
         _run(words)
     except UserError as error:

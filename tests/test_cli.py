@@ -78,6 +78,14 @@ def test_help_is_a_command_too(command, capsys):
     assert capsys.readouterr().out.startswith(f"usage: finetune {command[0] if command else 'COMMAND'} ")
 
 
+@pytest.mark.parametrize(("arguments", "frozen"), [("", "True"), ("[]", "False")])
+def test_only_our_own_process_skips_the_last_collection(arguments, frozen):
+    report = "import atexit, gc; atexit.register(lambda: print(gc.get_freeze_count() > 1000))"
+    code = f"{report}; from finetune import cli; cli.main({arguments})"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.split()[-1] == frozen
+
+
 def test_show_config(capsys):
     assert cli.main(["train", "--show-config", *DATA, "adapter=lora"]) == 0
     assert yaml.safe_load(capsys.readouterr().out)["adapter"]["kind"] == "lora"
