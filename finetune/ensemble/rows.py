@@ -18,7 +18,9 @@ def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None
     each = [own or Data(), *(run.data for run in runs)]
     texts = _union(data.text_columns for data in each) or members.reference.data.text_columns
     joined = next((data for data in [*each, members.reference.data] if data.join_on and data.join), Data())
-    inputs = Data(text=texts, features=_union(data.features for data in each), join=joined.join, join_on=joined.join_on)
+    # Where members joined different tables, none stands for all, and prediction asks for one.
+    join = joined.join if all(data.join in (None, joined.join) for data in each) else None
+    inputs = Data(text=texts, features=_union(data.features for data in each), join=join, join_on=joined.join_on)
     return replace(inputs, id=members.reference.data.id, targets=members.targets, encoding=joined.encoding)
 
 

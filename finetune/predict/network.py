@@ -18,7 +18,7 @@ from finetune.model.regressor import Regressor, new_head, stored_source
 from finetune.model.source import BackboneSource, save_copy
 from finetune.predict.devices import computes_for, spread_passes
 from finetune.predict.options import PredictOptions
-from finetune.runs.files import backbone_fingerprint, reading
+from finetune.runs.files import reading
 from finetune.runs.run import Run
 
 
@@ -80,10 +80,9 @@ def _base_of(run: Run, config: TrainConfig) -> str:
     """Where an adapter's base weights are."""
     if run.bundled_base:
         return str(run.bundled_base)
-    name = config.model.backbone
-    if config.adapter.kind != "none" and backbone_fingerprint(name) != run.manifest["made_from"]["model.backbone"]:
-        raise UserError(f"{run} holds adapters for the backbone {name}, which has moved or changed. Restore it.")
-    return name
+    if config.adapter.kind != "none":
+        run.require_backbones([config.model.backbone])
+    return config.model.backbone
 
 
 def save_base(run: Run, folder: Path, half: bool) -> None:

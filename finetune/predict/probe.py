@@ -11,12 +11,11 @@ from safetensors.numpy import load_file
 from finetune.config.parse import parse
 from finetune.config.probe import ProbeConfig
 from finetune.data.rows import fingerprint
-from finetune.errors import UserError
 from finetune.model.source import BackboneSource, save_copy
 from finetune.predict.options import PredictOptions
 from finetune.predict.probe_heads import Arrays, Inputs, apply_head
 from finetune.predict.spans import span_offsets
-from finetune.runs.files import backbone_fingerprint, reading
+from finetune.runs.files import reading
 from finetune.runs.run import Run
 
 if TYPE_CHECKING:
@@ -85,12 +84,7 @@ def _backbones(run: Run) -> list[str]:
     names = run.config["model"]["backbone"]
     if run.exported:
         return [str(run.path / f"base-{index}") for index in range(len(names))]
-    for name, expected in zip(names, run.manifest["made_from"]["model.backbone"].split(), strict=True):
-        if backbone_fingerprint(name) != expected:
-            raise UserError(
-                f"{run} was made on the backbone {name}, which has changed or is no longer there. Restore it, or run "
-                "the probe's command again with its new place in model.backbone."
-            )
+    run.require_backbones(names)
     return names
 
 

@@ -16,7 +16,16 @@ from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.paths import user_path
 from finetune.runs import tables
-from finetune.runs.files import digest, file_fingerprint, read_json, read_yaml, reading, with_keys, write_text
+from finetune.runs.files import (
+    backbone_fingerprint,
+    digest,
+    file_fingerprint,
+    read_json,
+    read_yaml,
+    reading,
+    with_keys,
+    write_text,
+)
 from finetune.runs.lineage import read_fitted
 from finetune.runs.places import FINAL, FORMAT, fold_of, is_run, lock, read_manifest, shown, why_not_a_run
 
@@ -228,6 +237,15 @@ class Run:
     @property
     def weights_dropped(self) -> bool:
         return (self.path / _DROPPED).exists()
+
+    def require_backbones(self, names: list[str]) -> None:
+        """Refuse backbones that the run holds no copy of, if they are not those that it was made on."""
+        for name, expected in zip(names, self.manifest["made_from"]["model.backbone"].split(), strict=True):
+            if backbone_fingerprint(name) != expected:
+                raise UserError(
+                    f"{self} was made on the backbone {name}, which has changed or is no longer there. Restore it, "
+                    "or run the same command again with its new place in model.backbone."
+                )
 
     def drop_weights(self) -> None:
         """Free the space of the backbones and adapters. Predictions, curves and the fingerprint stay."""

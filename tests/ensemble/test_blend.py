@@ -5,12 +5,14 @@ from typing import get_args
 import numpy as np
 import pytest
 
+import finetune
 from finetune import api
 from finetune.config.data import Metric
 from finetune.errors import UserError
 from finetune.runs.folder import start_run
 from finetune.runs.results import write_results
 from finetune.runs.tables import predictions_of
+from tests import tiny
 from tests.runs import made
 
 ROWS = made.labelled()
@@ -209,3 +211,15 @@ def test_blending_imports_nothing_heavy(tmp_path, request):
         f"'out={tmp_path}/blend']); assert not {{'torch', 'scipy', 'sklearn', 'transformers'}} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=request.config.rootpath)
+
+
+def test_members_that_joined_different_tables_make_predict_ask_for_one(trained, tmp_path):
+    runs = []
+    for word in ("clear", "vague"):
+        table = tmp_path / f"{word}.csv"
+        table.write_text("topic,question\n" + "".join(f"topic {index},{word}\n" for index in range(4)))
+        runs.append(trained(text=["text", "question"], join=table, join_on="topic"))
+    blended = finetune.blend(runs, method="mean", out=tmp_path / "blend")
+    with pytest.raises(UserError, match="name that in join"):
+        blended.predict(tiny.table(3))
+    assert len(blended.predict(tiny.table(3), join=table)) == 3
