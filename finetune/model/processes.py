@@ -4,6 +4,7 @@ Every collective begins with a meeting on the CPU, which a process that has fail
 error is raised in all of them, and none is left waiting in a GPU collective.
 """
 
+import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,8 +35,18 @@ def _host_group() -> Any:
     from finetune.model.device import default_device
 
     PartialState(cpu=default_device().type == "cpu")
+    atexit.register(_leave)
     # A process that takes whole folds may wait days for the others.
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def _leave() -> None:
+    """Join the groups' threads. One that lets go of a tensor while Python shuts down would abort the process."""
+    import torch.distributed as dist
+
+    _host_group.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class Processes:
@@ -43,7 +54,8 @@ class Processes:
         self.count = 1 if alone else int(os.environ.get("WORLD_SIZE", "1"))
         self.rank = int(os.environ["RANK"]) if self.count > 1 else 0
         self.is_main = self.rank == 0
-        self._group = _host_group() if self.count > 1 else None
+        if self.count > 1:
+            _host_group()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -67,7 +79,7 @@ class Processes:
 
         flags = torch.tensor([first, second, failure is not None], dtype=torch.int32)
         try:
-            dist.all_reduce(flags, group=self._group)
+            dist.all_reduce(flags, group=_host_group())
         except RuntimeError as error:
             raise PeerFailure(failure or "Another process has died. Run the same command to resume.") from error
         if flags[2]:
@@ -92,7 +104,7 @@ class Processes:
         if self.count > 1:
             import torch.distributed as dist
 
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=_host_group())
         return values
 
     def add_up(self, tensor: "Tensor") -> None:
@@ -108,7 +120,7 @@ class Processes:
             import torch.distributed as dist
 
             self.wait()
-            dist.broadcast(tensor, 0, group=self._group if tensor.is_cpu else None)
+            dist.broadcast(tensor, 0, group=_host_group() if tensor.is_cpu else None)
 
     def share(self, rows: np.ndarray, costs: np.ndarray) -> np.ndarray:
         """This process's rows, which may be none."""
