@@ -46,6 +46,8 @@ def load_backbone(
         config.attention_type = "original_full"
     half = frozen and compute.dtype != torch.float32
     options: dict[str, Any] = {"dtype": "auto" if half else torch.float32}
+    if getattr(config, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # The SDPA path of transformers 5.17 silently drops the cap.
     if four_bit:
         from finetune.model.adapters import four_bit_options
 
