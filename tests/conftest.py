@@ -24,6 +24,14 @@ def embedding_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def wandb_offline():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

@@ -39,7 +39,6 @@ def run_shell(script):
 def test_the_commands_run(page, backbone, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name, family in STAND_INS.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(backbone(family))

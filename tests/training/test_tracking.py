@@ -19,10 +19,9 @@ BLOCK = 32768
 @pytest.fixture(autouse=True, scope="module")
 def offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WANDB_MODE", "offline")
-        patch.setenv("WANDB_ERROR_REPORTING", "false")
         for name in ("CACHE", "CONFIG", "DATA"):
             patch.setenv(f"WANDB_{name}_DIR", str(tmp_path_factory.mktemp("wandb")))
+        wandb.teardown()  # The client keeps the environment that it first saw.
         yield
         wandb.teardown()
 
