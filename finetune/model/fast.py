@@ -16,7 +16,7 @@ from finetune.model.graphs import GraphedStack
 from finetune.model.packed import Backbone, PackedBackbone
 from finetune.model.self_check import try_path
 
-# Compiling takes about 20 s and saves about an eighth of a step. That is repaid after this many
+# Compiling saves about an eighth of a step. Allowing 20 s for it, that is repaid after this many
 # tokens x layers x width: 16 million tokens of a large model.
 _REPAYS_COMPILING = 4e11
 # Below this, prediction is over before a kernel has been built and checked.
