@@ -1,8 +1,6 @@
 """Clocks and memory gauges."""
 
 import gc
-import resource
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.workers import ask_for_quiet
+from finetune.runs import results
 
 
 def now() -> float:
@@ -65,4 +64,4 @@ def peak_memory() -> tuple[int, int | None]:
     """Bytes: on a GPU, the most allocated and the most reserved; on a CPU, the most resident."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), None
+    return results.peak_memory(), None

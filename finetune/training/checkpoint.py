@@ -31,10 +31,6 @@ class Position:
     tracking_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def checkpoint_path(run: Path, name: str) -> Path:
-    return run / "checkpoints" / f"{name}.safetensors"
-
-
 class Checkpoints:
     """Only the first process touches the file, so several machines need no shared disk. `best` is on the CPU."""
 

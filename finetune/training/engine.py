@@ -24,7 +24,7 @@ from finetune.training.budget import cpu_budget, gpu_budget
 from finetune.training.optimizer import Optimizer
 from finetune.training.step import Gradients
 from finetune.training.stored_states import StoredStates
-from finetune.training.trainable import choose_trainable, frozen_depth, parameter_groups, reinitialise
+from finetune.training.trainable import choose_trainable, frozen_depth, matrices, parameter_groups, reinitialise
 from finetune.training.weight_changes import perturb, update_average
 
 
@@ -78,8 +78,7 @@ class Engine:
         self.optimizer = Optimizer(groups, config.train.clip_norm, compute)
         self._initial = self.optimizer.weights.to("cpu", copy=True)
         self.average = torch.empty_like(self.optimizer.weights) if config.train.ema else None
-        words = set(backbone.model.get_input_embeddings().parameters())
-        self._matrices = [each for group in groups for each in group.parameters if each.dim() > 1 and each not in words]
+        self._matrices = matrices(backbone, (each for group in groups for each in group.parameters))
 
         self.gradients = Gradients(self.regressor, self.objective, self.optimizer, batcher, compute, processes)
         if config.model.gradient_checkpointing:

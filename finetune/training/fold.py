@@ -18,11 +18,11 @@ from finetune.runs.files import atomic_folder, write_json
 from finetune.runs.lineage import write_fitted
 from finetune.runs.run import Run
 from finetune.training import pseudo
-from finetune.training.checkpoint import Checkpoints, checkpoint_path
+from finetune.training.checkpoint import Checkpoints
 from finetune.training.engine import Engine
 from finetune.training.job import Job
 from finetune.training.loop import Evaluations, fit
-from finetune.training.outputs import write_outputs
+from finetune.training.outputs import checkpoint_path, write_outputs
 from finetune.training.progress import Log
 from finetune.training.stopping import Stopped, deferred_stop
 from finetune.training.tables import Split
@@ -40,7 +40,7 @@ def train_model(
 
     engine.begin(job.labels(split, pool_labels), split.seed)
     evaluations = Evaluations(engine, validate if len(split.validation) else None)
-    path = checkpoint_path(run.path, split.name)
+    path = checkpoint_path(run, split.name)
     checkpoints = Checkpoints(path, config.checkpoint, engine, evaluations.best)
     position = checkpoints.restore()
     summary: dict[str, Any] = {}

@@ -12,6 +12,11 @@ from finetune.runs.results import peak_memory, write_results
 from finetune.runs.run import Run
 
 PREDICTIONS, SUMMARY = "predictions.safetensors", "summary.json"
+CHECKPOINTS = "checkpoints"
+
+
+def checkpoint_path(run: Run, name: str) -> Path:
+    return run.path / CHECKPOINTS / f"{name}.safetensors"
 
 
 def write_outputs(folder: Path, predictions: dict[str, np.ndarray], summary: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from finetune.model.processes import Processes
 from finetune.predict.options import PredictOptions
 from finetune.runs.folder import start_run
 from finetune.runs.needs import note_needs
+from finetune.runs.places import fold_of
 from finetune.runs.results import show_results, write_results
 from finetune.runs.run import Run
 
@@ -41,7 +42,7 @@ def rescore(config: RescoreConfig) -> Run:
             oof, tests = np.zeros((len(rows), len(source.data.targets))), {}
             for model in source.model_names[processes.rank :: processes.count]:
                 say(f"Scoring {model} at {length:,} tokens.", every_process=True)
-                held_out = np.array([f"fold-{fold}" == model for fold in folds])
+                held_out = (folds == fold_of(model)) & (folds >= 0)
                 texts = [rows[held_out], *([test] if test is not None and model in source.predicting_models else [])]
                 predictions = predictor.predict(pd.concat(texts, ignore_index=True), model)
                 oof[held_out], tests[model] = np.split(predictions, [held_out.sum()])

@@ -18,7 +18,7 @@ from finetune.runs.places import fold_of
 from finetune.runs.results import show_results
 from finetune.runs.run import Run
 from finetune.training import pseudo
-from finetune.training.outputs import SUMMARY, collect
+from finetune.training.outputs import CHECKPOINTS, SUMMARY, checkpoint_path, collect
 from finetune.training.stopping import Stopped, deferred_stop
 from finetune.training.tables import Split, Tables
 from finetune.training.tracking import check_available
@@ -66,7 +66,7 @@ def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | 
         """Bring the run's results up to date, and pass on the scores of `splits`."""
         if processes.is_main:
             for split in splits:
-                (run.path / "checkpoints" / f"{split.name}.safetensors").unlink(missing_ok=True)
+                checkpoint_path(run, split.name).unlink(missing_ok=True)
             collect(run, selected_on_validation=job.tables.selects_on_validation)
         for split in splits if on_fold else ():
             score = processes.broadcast(processes.is_main and read_json(run.path / split.name / SUMMARY)["score"])
@@ -93,8 +93,8 @@ def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | 
             _train_in_turn(job, run, pending, processes, None, finish)
     if processes.is_main and run.complete:
         with suppress(OSError):
-            remove_leftovers(run.path / "checkpoints")
-            (run.path / "checkpoints").rmdir()
+            remove_leftovers(run.path / CHECKPOINTS)
+            (run.path / CHECKPOINTS).rmdir()
 
 
 def _train_in_turn(

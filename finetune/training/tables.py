@@ -54,6 +54,7 @@ class Tables:
         self.folds, self.keys = self.rows["fold"].to_numpy(), text_keys(self.rows, data)
 
         self.pool = None if config.pseudo.pool is None else pseudo.load_pool(config)
+        self._pool_keys = np.empty(0, np.uint64) if self.pool is None else text_keys(self.pool, data)
         self.teachers = [Ancestor(run, "pseudo.teachers", self.rows, data) for run in pseudo.find_teachers(config)]
         pseudo.check_teachers(self.teachers, data.targets)
         self.start, self.start_has_head = None, False
@@ -81,10 +82,7 @@ class Tables:
                 "Label more rows, change the folds, or drop the target."
             )
         train = np.flatnonzero(~held_out & labelled.any(1))
-        pool = np.empty(0, np.int64)
-        if self.pool is not None:
-            unseen = ~np.isin(text_keys(self.pool, self.config.data), self.keys[held_out])
-            pool = len(self.rows) + np.flatnonzero(unseen)
+        pool = len(self.rows) + np.flatnonzero(~np.isin(self._pool_keys, self.keys[held_out]))
         fitted = [self.keys if self.selects_on_validation else self.keys[train]]
         fitted += [each.fitted_keys(name) for each in (*self.teachers, self.start, self._base) if each]
         seed = (self.config.seed, int(kind == "full"), int(number))

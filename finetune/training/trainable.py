@@ -1,5 +1,6 @@
 """Which of a regressor's parameters train, at what rate, and which start afresh."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -42,18 +43,20 @@ def reinitialise(backbone: Backbone, count: int) -> None:
         layer.apply(backbone.model._init_weights)
 
 
-def parameter_groups(backbone: Backbone, heads: list[nn.Module], settings: Train) -> list[ParameterGroup]:
-    """`lr` at the top layer, times `layer_decay` for each level below, and `head_lr` for `heads`.
-
-    Matrices decay; biases, norms and word embeddings do not.
-    """
+def matrices(backbone: Backbone, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    """Those that decay and that an adversary moves: not biases, norms or word embeddings."""
     words = set(backbone.model.get_input_embeddings().parameters())
+    return [each for each in parameters if each.dim() > 1 and each not in words]
+
+
+def parameter_groups(backbone: Backbone, heads: list[nn.Module], settings: Train) -> list[ParameterGroup]:
+    """`lr` at the top layer, times `layer_decay` for each level below, and `head_lr` for `heads`."""
     depth = backbone.source.depth
     rates = {each: settings.lr * settings.layer_decay ** (depth - level) for each, level in backbone.levels().items()}
     rates |= {each: settings.head_lr for head in heads for each in head.parameters()}
+    decaying = set(matrices(backbone, rates))
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for parameter, rate in rates.items():
         if parameter.requires_grad:
-            decays = parameter.dim() > 1 and parameter not in words
-            groups.setdefault((rate, settings.weight_decay if decays else 0.0), []).append(parameter)
+            groups.setdefault((rate, settings.weight_decay if parameter in decaying else 0.0), []).append(parameter)
     return [ParameterGroup(rate, decay, parameters) for (rate, decay), parameters in groups.items()]

@@ -13,8 +13,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from finetune.errors import UserError
+from finetune.runs.run import Run
 from finetune.training import checkpoint
 from finetune.training.engine import Engine
+from finetune.training.outputs import checkpoint_path
 from finetune.training.run import train
 from tests import tiny
 
@@ -62,7 +64,7 @@ def stop_after_a_step(config):
         step = Engine.step
         patch.setattr(Engine, "step", lambda *arguments: signal.raise_signal(signal.SIGTERM) or step(*arguments))
         train(config)
-    return checkpoint.checkpoint_path(Path(config.out), "fold-0")
+    return checkpoint_path(Run(config.out), "fold-0")
 
 
 @pytest.mark.parametrize(("before", "after"), [("bf16", "fp16"), ("fp16", "bf16")])
