@@ -42,6 +42,7 @@ def test_the_commands_run(page, backbone, tmp_path, monkeypatch):
     for name, family in STAND_INS.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(backbone(family))
+    Path("demo").symlink_to(ROOT / "demo")
     names = {"id": "text_id", "text": "full_text", "topic": "prompt", "score": "cohesion", "size": "syntax"}
     tiny.table(15).rename(columns=names).to_csv("train.csv", index=False)
     for seed, name in enumerate(("test.csv", "new.csv"), 1):
@@ -54,6 +55,14 @@ def test_the_commands_run(page, backbone, tmp_path, monkeypatch):
         else:
             exec(code, variables)
     assert list(tmp_path.glob("runs/**/metrics.json"))
+
+
+def test_the_first_page_follows_the_demo():
+    def settings(path):
+        command = re.search(r"finetune train (.*?out=\S+)", (ROOT / path).read_text(), re.DOTALL)
+        return [word for word in command[1].split() if "=" in word]
+
+    assert settings("docs/first-run.md") == settings("scripts/demo")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
