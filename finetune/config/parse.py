@@ -23,13 +23,11 @@ def parse(cls: type[Config], mapping: Mapping[str, Any]) -> Config:
     return _section(cls, mapping, "", cls)
 
 
-def to_dict(config: Any, *, identity_only: bool = False) -> dict[str, Any]:
+def to_dict(config: Any) -> dict[str, Any]:
     """Nested values that YAML and JSON can hold, and that `parse` reads back. A table in memory is only named."""
     result: dict[str, Any] = {}
     for each in fields(config):
-        if identity_only and not each.metadata.get("identity", True):
-            continue
-        value = _plain(getattr(config, each.name), identity_only)
+        value = plain(getattr(config, each.name))
         result |= value if each.metadata.get("other_keys") else {each.name: value}
     return result
 
@@ -107,7 +105,7 @@ def _section(cls: type, mapping: Any, prefix: str, root: type) -> Any:
     if not isinstance(mapping, Mapping):
         example = f"{prefix}{next(dotted_keys(cls))}"
         raise UserError(f"{prefix[:-1]} is a section, so it cannot be {mapping!r}. Set its keys, such as {example}.")
-    others = {str(name): _plain(value, False) for name, value in mapping.items() if name not in types}
+    others = {str(name): plain(value) for name, value in mapping.items() if name not in types}
     if others and not collector:
         raise unknown_key(root, prefix + next(iter(others)))
     values: dict[str, Any] = {collector: others} if collector else {}
@@ -175,13 +173,14 @@ def _check_limits(value: Any, setting: Field[Any], key: str) -> None:
             raise UserError(f"{key} is {number}, but it must be at most {high}.")
 
 
-def _plain(value: Any, identity_only: bool) -> Any:
+def plain(value: Any) -> Any:
+    """One setting's value, as `to_dict` gives it."""
     if is_dataclass(value):
-        return to_dict(value, identity_only=identity_only)
+        return to_dict(value)
     if isinstance(value, dict):
-        return {name: _plain(item, identity_only) for name, item in value.items()}
+        return {name: plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, identity_only) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if value is None or isinstance(value, bool):

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from finetune.config.deciding import deciding_settings
 from finetune.config.parse import to_dict
 from finetune.data.rows import fingerprint
 from finetune.errors import UserError
@@ -86,7 +87,7 @@ def describe(
     inputs: Mapping[str, str] = {},
 ) -> dict[str, Any]:
     """All that an identity is made from, by the names under which a difference is shown."""
-    settings = flatten(to_dict(config, identity_only=True))
+    settings = flatten(deciding_settings(config))
     if template := getattr(getattr(config, "data", None), "template", None):
         settings["data.template"] = list(template)  # The order of the parts matters; that of other keys does not.
     data = {"training rows": fingerprint(rows), "test rows": None if test is None else fingerprint(test)}
@@ -148,7 +149,8 @@ def differences(there: dict[str, Any], here: dict[str, Any]) -> str:
         old, new = there.get(key), here.get(key)
         if key in _IN_ROWS and old and new:  # Two hashes would say nothing.
             return f"their {_IN_ROWS[key]} differ"
-        return f"{json.dumps(old, ensure_ascii=False)} there, {json.dumps(new, ensure_ascii=False)} now"
+        old, new = (json.dumps(each[key], ensure_ascii=False) if key in each else "not set" for each in (there, here))
+        return f"{old} there, {new} now"
 
     changed = [key for key in there | here if there.get(key) != here.get(key) or (key in there) != (key in here)]
     return "".join(f"  {key}: {show(key)}\n" for key in changed)

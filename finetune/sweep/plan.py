@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.config.parse import to_dict
+from finetune.config.deciding import deciding_settings
 from finetune.config.rules import IdleSetting
 from finetune.config.train import TrainConfig
 from finetune.console import say, size
@@ -34,7 +34,7 @@ class Trial:
         """Readable, safe to type in a list, and different for settings that give different results."""
         words = "_".join(f"{key.rpartition('.')[2]}-{Path(value).name}" for key, value in self.point.items())
         readable = re.sub(r"[^\w.-]+", "-", words)[:60].strip("._-") or "trial"
-        settings = self.arguments if self.config is None else to_dict(self.config, identity_only=True)
+        settings = self.arguments if self.config is None else deciding_settings(self.config)
         return f"{readable}-{digest([sorted(self.point.items()), settings])[:6]}"
 
 

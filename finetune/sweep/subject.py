@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from finetune.config.deciding import deciding_settings
 from finetune.config.parse import to_dict
 from finetune.errors import UserError
 from finetune.runs.folder import describe, flatten
@@ -17,7 +18,7 @@ _BY_NAME = ("model.backbone", "model.init_from", "pseudo.pool", "pseudo.teachers
 def describe_subject(config: Any, space: Space) -> dict[str, Any]:
     """`config` is any trial's. Reading its table here also reports a fault in it once, and not in every trial."""
     settings = flatten(to_dict(config))
-    facts = flatten(to_dict(config, identity_only=True))
+    facts = flatten(deciding_settings(config))
     if not hasattr(config, "data"):
         if config.run is None:
             raise UserError("run is not set. Name the finished run to score again: run=runs/base")

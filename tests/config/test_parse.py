@@ -1,5 +1,5 @@
 import re
-from dataclasses import fields
+from dataclasses import field, fields, make_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +8,10 @@ import pytest
 import yaml
 
 from finetune.commands import COMMANDS
+from finetune.config.deciding import deciding_settings
 from finetune.config.parse import dotted_keys, parse, to_dict
 from finetune.config.probe import ProbeConfig, Span
-from finetune.config.train import TrainConfig
+from finetune.config.train import Train, TrainConfig
 from finetune.errors import UserError
 
 
@@ -53,9 +54,9 @@ def test_class_arguments_are_collected_and_flattened_again():
 
 def test_identity_leaves_out_what_does_not_change_results():
     moved = {"data": {"train": "elsewhere.csv"}, "train": {"token_budget": 9}, "tracking": {"kind": "wandb"}}
-    plain = to_dict(TrainConfig(), identity_only=True)
-    assert to_dict(parse(TrainConfig, moved), identity_only=True) == plain
-    assert to_dict(parse(TrainConfig, {"seed": 1}), identity_only=True) != plain
+    plain = deciding_settings(TrainConfig())
+    assert deciding_settings(parse(TrainConfig, moved)) == plain
+    assert deciding_settings(parse(TrainConfig, {"seed": 1})) != plain
 
 
 def test_a_table_in_memory_is_kept_but_only_named():
@@ -94,3 +95,15 @@ def test_mistakes_are_named(values, message):
 def test_the_settings_page_names_every_train_key():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     assert [key for key in dotted_keys(TrainConfig) if f"`{key}`" not in page] == []
+
+
+def test_an_added_setting_counts_only_once_it_is_changed():
+    section = make_dataclass("Added", [("rate", float, 0.0), ("steps", int, 3)])
+    added = [("mix_up", float, 0.0), ("noise", section, field(default_factory=section))]
+    later = make_dataclass("Train", added, bases=(Train,))
+    before = deciding_settings(Train())
+    assert list(deciding_settings(later()).items()) == list(before.items())
+    assert deciding_settings(later(mix_up=0.1, noise=section(steps=4))) == before | {
+        "mix_up": 0.1,
+        "noise": {"steps": 4},
+    }
