@@ -16,9 +16,10 @@ from finetune.training.trainable import reinitialise
 from tests import tiny
 
 
-def compare_with_stock(name, length=60):
+def compare_with_stock(name, length=60, padded=False):
     source = BackboneSource(name)
     ours, stock = load_backbone(source), AutoModel.from_pretrained(name, attn_implementation="eager").eval()
+    assert isinstance(ours, PaddedBackbone) == padded  # A wrong packed path falls back, and would match.
     batch = tiny.batcher(source, length=length).batch(np.arange(9), "cpu")
     layers = [0, 1, source.depth]
     outputs = [stock(input_ids=ids[None], output_hidden_states=True) for ids in batch.ids.split(batch.lengths)]
@@ -33,13 +34,11 @@ def compare_with_stock(name, length=60):
     theirs = {name: each.grad for name, each in stock.named_parameters() if each.grad is not None}
     mine = {name: each.grad for name, each in ours.model.named_parameters() if each.grad is not None}
     torch.testing.assert_close(mine, theirs, atol=1e-5, rtol=1e-4)
-    return ours
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_states_and_gradients_match_transformers(backbone, family):
-    ours = compare_with_stock(backbone(family))
-    assert isinstance(ours, PaddedBackbone) == (family in tiny.PADDED)
+    compare_with_stock(backbone(family), padded=family in tiny.PADDED)
 
 
 @pytest.mark.parametrize("family", ["deberta-v1", "deberta-v3", "bert", "modernbert", "gemma2"])
@@ -56,7 +55,7 @@ def test_short_texts_read_the_middle_of_the_position_table(backbone, family):
 
 @pytest.mark.pretrained
 def test_pretrained_weights_match_transformers():
-    assert not isinstance(compare_with_stock("sentence-transformers/all-MiniLM-L6-v2"), PaddedBackbone)
+    compare_with_stock("sentence-transformers/all-MiniLM-L6-v2")
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -93,7 +92,7 @@ def test_a_family_that_packs_wrongly_runs_padded(backbone, monkeypatch, capsys):
     monkeypatch.setattr(
         packed.Bert, "embed", lambda self, ids, positions, types: embed(self, ids, positions + 1, types)
     )
-    assert isinstance(compare_with_stock(backbone("bert")), PaddedBackbone)
+    compare_with_stock(backbone("bert"), padded=True)
     assert "runs padded" in capsys.readouterr().out
 
 

@@ -163,4 +163,4 @@ def test_being_killed_at_random_moments_changes_nothing(backbone, tmp_path, over
             assert int(server.stdout.readline()) == 0
     print(f"{kills} kills, {mid_save} during a save")
     assert (killed / "oof.csv").read_bytes() == (tmp_path / "calm/oof.csv").read_bytes()
-    assert not list(killed.rglob(".*.tmp*"))
+    assert not list(killed.rglob(".finetune-partial-*"))
