@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from finetune.api import compose
-from finetune.config.train import TrainConfig
+from finetune.config.training import TrainConfig
 
 Job = Literal["train", "predict"]
 TARGETS = [f"score{number}" for number in range(6)]  # The columns of generated essays, beside "text".

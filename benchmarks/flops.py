@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.stopwatch import now
 from benchmarks.workers import ask_for_quiet
-from finetune.model.device import Compute
+from finetune.runtime.device import Compute
 
 COUNTED_TYPES = frozenset({"deberta", "deberta-v2", "bert", "roberta", "xlm-roberta", "electra"})
 

@@ -10,9 +10,8 @@ from benchmarks.case import Case
 from benchmarks.stopwatch import Stopwatch
 from benchmarks.workload import Workload
 from finetune.api import compose
-from finetune.compose.settings import group_options
-from finetune.model.inputs import make_batcher
-from finetune.model.regressor import new_head
+from finetune.compose.arguments import group_options
+from finetune.model.regressor import make_batcher, new_head
 
 # Beside the shipped choices, the costliest ways to set the two-stage head.
 VARIANTS = [

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from benchmarks.workload import Workload
-from finetune.model.fast import speed_up
-from finetune.model.inference import run_passes
-from finetune.model.processes import Processes
+from finetune.fast.paths import speed_up
+from finetune.inference.passes import run_passes
 from finetune.model.regressor import Regressor
+from finetune.runtime.processes import Processes
 from finetune.training.engine import Engine, Labels
 
 

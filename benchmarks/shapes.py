@@ -50,7 +50,7 @@ def save_shape(folder: Path, shape: str, tokenizer: str | None) -> None:
     from transformers import AutoConfig, AutoModel
 
     from finetune.errors import UserError
-    from finetune.model.source import BackboneSource, quiet_transformers
+    from finetune.model.backbones.source import BackboneSource, quiet_transformers
 
     config = AutoConfig.for_model(**SHAPES[shape])
     config.save_pretrained(folder)

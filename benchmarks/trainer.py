@@ -19,7 +19,7 @@ from benchmarks.kernels import PackedDisentangledFlash, flashdeberta_class, pack
 from benchmarks.stopwatch import Stopwatch
 from benchmarks.workload import Workload
 from finetune.model.adapters import four_bit_options, target_modules
-from finetune.model.packed import Backbone
+from finetune.model.backbones.packed import Backbone
 
 PREDICTION_TOKENS = 16_384  # Batch size does not change a prediction, so on a GPU a tuned peer gets this many.
 

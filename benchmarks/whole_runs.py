@@ -16,7 +16,7 @@ from benchmarks.workers import ask_for_quiet
 from benchmarks.workload import prepare
 from finetune.model.adapters import WEIGHTS
 from finetune.runs.run import Run
-from finetune.training.run import train
+from finetune.training.train import train
 
 
 def whole_run(case: Case, frozen: bool) -> dict[str, Any]:

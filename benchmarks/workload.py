@@ -9,12 +9,11 @@ from benchmarks.case import Case
 from benchmarks.essays import essays
 from benchmarks.sampling import sample
 from benchmarks.shapes import save_shape
-from finetune.data.rows import load_rows
-from finetune.model.device import Compute
-from finetune.model.inputs import make_batcher
-from finetune.model.regressor import new_head
-from finetune.model.source import BackboneSource
+from finetune.model.backbones.source import BackboneSource
+from finetune.model.regressor import make_batcher, new_head
 from finetune.runs.files import atomic_file
+from finetune.runtime.device import Compute
+from finetune.tables.rows import load_rows
 
 
 def prepare(case: Case) -> BackboneSource:

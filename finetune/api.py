@@ -17,21 +17,21 @@ from finetune.config.data import Data
 from finetune.config.parse import setting_types
 
 if TYPE_CHECKING:
-    from finetune.predict.loaded import LoadedRun
+    from finetune.inference.loaded import LoadedRun
 
 Location = str | PathLike[str]
 
 
 def load(path: Location, trust_code: bool = False) -> "LoadedRun":
     """Open a run or an export. `trust_code` lets it import a pooling class from outside this package."""
-    from finetune.predict.loaded import LoadedRun
+    from finetune.inference.loaded import LoadedRun
 
     return LoadedRun(path, trust_code=trust_code)
 
 
 def compose(command: str, overrides: Sequence[str] = (), *, config_dir: Location | None = None, **values: Any) -> Any:
     """The checked, typed settings that `command` would run with. Hydra's global state is left alone."""
-    from finetune.compose import settings
+    from finetune.compose import arguments as settings
 
     found = find_command(command)
     top = setting_types(found.settings)

@@ -71,7 +71,7 @@ def _run(arguments: list[str]) -> None:
 
         return multirun(command, options.settings, options.config_dir)
 
-    from finetune.compose.settings import compose
+    from finetune.compose.arguments import compose
 
     config = compose(command, options.settings, config_dirs=options.config_dir)
     if options.show_config:
@@ -113,7 +113,7 @@ def _overview() -> str:
 
 
 def _command_help(command: Command, config_dirs: Sequence[str]) -> str:
-    from finetune.compose.settings import group_options
+    from finetune.compose.arguments import group_options
     from finetune.config.parse import describe_settings
 
     def wrapped(start: str, text: str) -> str:

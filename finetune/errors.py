@@ -1,7 +1,9 @@
-"""The error that a user can fix."""
+"""The error that a user can fix, and reading what users type: names that are nearly right, and paths."""
 
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -18,3 +20,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return "Did you mean " + " or ".join(f'"{each}"' for each in nearest) + "?"
     shown = ", ".join(f'"{each}"' for each in names[:20]) + (", ..." if len(names) > 20 else "")
     return f"Choose from {shown}." if names else "There is nothing to choose from."
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~/` expanded. `Path.expanduser` raises on a name such as `~notes.csv`, which it takes for a user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def is_path(text: str) -> bool:
+    """Whether something is there. `Path.exists` raises on a name as long as an essay."""
+    return os.path.exists(text)  # noqa: PTH110

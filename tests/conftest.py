@@ -68,7 +68,7 @@ def settings(backbone, tmp_path):
 @pytest.fixture
 def trained(settings):
     """Like `settings`, but trains and returns the run."""
-    from finetune.training.run import train
+    from finetune.training.train import train
 
     return lambda *overrides, **values: train(settings(*overrides, **values))
 
@@ -76,9 +76,9 @@ def trained(settings):
 @pytest.fixture
 def engine(settings):
     """Like `settings`, but returns an engine that is about to train on every row."""
-    from finetune.model.processes import Processes
+    from finetune.runtime.processes import Processes
     from finetune.training.job import Job
-    from finetune.training.tables import Tables
+    from finetune.training.teachers import Tables
 
     def build(*overrides, **values):
         job = Job(Tables(settings("cv.folds=0", *overrides, **values)))

@@ -38,7 +38,7 @@ def test_every_command_from_python(backbone, tmp_path, monkeypatch):
 
 
 def test_a_command_that_shares_a_modules_name_is_still_that_module():
-    import finetune.predict.options as options
+    import finetune.inference.predictor as options
 
-    assert finetune.predict.options is options
+    assert finetune.inference.predictor is options
     assert all(callable(getattr(finetune, name)) for name in finetune.__all__)

@@ -7,7 +7,7 @@ from sklearn import metrics as reference
 
 from finetune import metrics
 from finetune.errors import UserError
-from finetune.thresholds import apply_thresholds, fit_thresholds
+from finetune.metrics import apply_thresholds, fit_thresholds
 
 PER_TARGET = {
     "mcrmse": reference.root_mean_squared_error,

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
 
 from finetune.config.parse import alternatives, is_section, other_keys, setting_types, unknown_key
-from finetune.errors import UserError
-from finetune.paths import is_path
+from finetune.errors import UserError, is_path
 
 Key = tuple[str, ...]
 

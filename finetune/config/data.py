@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from string import Formatter
 from typing import Any, Literal
 
-from finetune.config.fields import OUTSIDE_IDENTITY, limits
+from finetune.config.parse import OUTSIDE_IDENTITY, limits
 
 Metric = Literal["mcrmse", "rmse", "mae", "pearson", "spearman", "qwk", "log_loss", "accuracy"]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from finetune.config.data import Metric
-from finetune.config.fields import OUTSIDE_IDENTITY, limits
+from finetune.config.parse import OUTSIDE_IDENTITY, limits
 from finetune.config.rules import check_file_settings
 from finetune.errors import UserError
 

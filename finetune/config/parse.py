@@ -10,8 +10,7 @@ from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from finetune.errors import UserError, suggest
-from finetune.paths import user_path
+from finetune.errors import UserError, suggest, user_path
 
 Config = TypeVar("Config")
 
@@ -188,3 +187,15 @@ def plain(value: Any) -> Any:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     return str(value) if isinstance(value, str) else f"<{type(value).__name__} in memory>"
+
+
+def limits(low: float | None = None, high: float | None = None, *, above: float | None = None) -> dict[str, Any]:
+    """Field metadata for a number: `low` and `high` are allowed values, `above` is not."""
+    return {"low": low, "high": high, "above": above}
+
+
+OUTSIDE_IDENTITY = {"identity": False}
+"""Field metadata for a setting that does not change results, so that a run resumes under another value."""
+
+OTHER_KEYS = {"other_keys": True}
+"""Field metadata for the mapping that collects a section's remaining keys: the arguments of its `_target_`."""

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from finetune.config.data import Data
-from finetune.data.align import FIELDS
-from finetune.data.text import Part, input_parts
-from finetune.data.token_cache import Cells, Passage, read_passages
-from finetune.data.tokenizer import Frame, reader_for
+from finetune.data.offsets import FIELDS
+from finetune.data.template import Part, input_parts
+from finetune.data.tokenizer import Cells, Frame, Passage, read_passages, reader_for
 from finetune.errors import UserError
 
 if TYPE_CHECKING:

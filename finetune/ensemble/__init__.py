@@ -1,1 +1,0 @@
-"""Blends and stacks: runs made from other runs' out-of-fold predictions."""

@@ -11,17 +11,14 @@ from finetune.config.data import CrossValidation, Data
 from finetune.config.ensemble import BlendConfig, StackConfig
 from finetune.config.parse import to_dict
 from finetune.console import say
-from finetune.ensemble.members import Members
-from finetune.ensemble.own_inputs import OwnInputs
-from finetune.ensemble.rows import shared_inputs, submitted_rows, training_rows
+from finetune.ensemble.combiner import Combiner
+from finetune.ensemble.features import OwnInputs
+from finetune.ensemble.members import Members, shared_inputs, submitted_rows, training_rows
 from finetune.metrics import summarise
-from finetune.predict.combiner import Combiner
-from finetune.runs.files import atomic_folder
-from finetune.runs.folder import start_run
-from finetune.runs.needs import note_needs
-from finetune.runs.places import FINAL, fold_of
+from finetune.runs.files import FINAL, atomic_folder, fold_of
+from finetune.runs.identity import start_run
 from finetune.runs.results import show_results, write_results
-from finetune.runs.run import Run
+from finetune.runs.run import Run, note_needs
 
 
 def nested_predictions(members: Members, models: Mapping[str, Combiner], own: OwnInputs | None = None) -> np.ndarray:

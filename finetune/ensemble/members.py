@@ -1,21 +1,25 @@
-"""The runs to combine, checked against each other and lined up by id."""
+"""The runs to combine: checked against each other, lined up by id, and split for a score inside their own folds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from finetune import metrics
-from finetune.config.data import Metric
+from finetune.config.data import Data, Metric
 from finetune.console import say
-from finetune.errors import UserError
-from finetune.paths import user_path
-from finetune.runs.matching import aligned, other_labels
-from finetune.runs.places import ENDED_EARLY
+from finetune.errors import UserError, user_path
+from finetune.runs.files import ENDED_EARLY, FINAL
+from finetune.runs.oof import aligned, first_other_text, other_labels, predictions_of
 from finetune.runs.run import COMBINED, FOREIGN, Run, find_runs
-from finetune.runs.tables import predictions_of
+from finetune.tables.folds import unit_codes
+from finetune.tables.rows import hash_cells
+
+Blocks = tuple[int, ...]
+
+FEWEST_PARTS, MOST_PARTS = 3, 5
 
 
 @dataclass
@@ -120,3 +124,113 @@ def _shared_metric(runs: Sequence[Run]) -> Metric:
                 f"Choose one, such as metric={ours[0].metric}."
             )
     return cast(Metric, ours[0].metric)
+
+
+def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None) -> Data:
+    """The columns that `runs` read, after the ensemble's `own`."""
+    each = [own or Data(), *(run.data for run in runs)]
+    texts = _union(data.text_columns for data in each) or members.reference.data.text_columns
+    joined = next((data for data in [*each, members.reference.data] if data.join_on and data.join), Data())
+    # Where members joined different tables, none stands for all, and prediction asks for one.
+    join = joined.join if all(data.join in (None, joined.join) for data in each) else None
+    inputs = Data(text=texts, features=_union(data.features for data in each), join=join, join_on=joined.join_on)
+    return replace(inputs, id=members.reference.data.id, targets=members.targets, encoding=joined.encoding)
+
+
+def training_rows(members: Members, names: Iterable[str], runs: Sequence[Run] = ()) -> pd.DataFrame:
+    """Ids, labels, folds and those of the columns `names` that a member has. `runs` are asked first."""
+    reference = members.reference
+    rows = reference.require_oof()[[reference.data.id_column, *members.targets, "fold"]]
+    for run in (*runs, reference, *members.runs):
+        if run.kind != FOREIGN and (wanted := [name for name in names if name not in rows]):
+            theirs = aligned(run.rows, run.data.id_column, members.ids, f"{run}", f"{reference}")
+            rows = rows.assign(**{name: theirs[name] for name in wanted if name in theirs})
+    return rows
+
+
+def submitted_rows(members: Members, runs: Sequence[Run], names: Sequence[str]) -> tuple[pd.DataFrame, np.ndarray]:
+    """The test rows that `runs` share, with their predictions: [runs, rows, targets].
+
+    Labels, and the columns `names`, come from any member that has the same test rows.
+    """
+    first = next((run for run in runs if run.kind != FOREIGN), runs[0])
+    ids = pd.Index(_test_rows(first)[first.data.id_column])
+    predictions = np.empty((len(runs), len(ids), len(members.targets)))
+    for place, run in enumerate(runs):
+        assert run.submission is not None
+        name, other = f"The submission.csv of {run}", f"that of {first}"
+        predictions[place] = aligned(run.submission, run.data.id_column, ids, name, other)[members.targets]
+        _check_numbered_texts(run, first)
+    if (empty := np.isnan(predictions).any(2)).any():
+        place, row = np.argwhere(empty)[0]
+        raise UserError(f'The submission.csv of {runs[place]} has no prediction for id "{ids[row]}". Fill it in.')
+    rows = pd.DataFrame({members.reference.data.id_column: ids})
+    for run in (*runs, *members.runs):
+        wanted = [name for name in (*names, *members.targets) if name not in rows]
+        if run.kind != FOREIGN and (theirs := run.test_rows) is not None and len(theirs) == len(ids):
+            places = pd.Index(theirs[run.data.id_column]).get_indexer(ids)
+            if (places >= 0).all() and (run in runs or run.data.id):
+                rows = rows.assign(**{name: theirs[name].array.take(places) for name in wanted if name in theirs})
+    return rows, predictions
+
+
+def _test_rows(run: Run) -> pd.DataFrame:
+    if (rows := run.test_rows) is None:
+        raise UserError(f"{run} has a submission.csv but no test.parquet. Run its command again to restore it.")
+    return rows
+
+
+def _check_numbered_texts(run: Run, first: Run) -> None:
+    if run is first or run.data.id or first.data.id:
+        return
+    if first_other_text(_test_rows(run), _test_rows(first), run.data.text_columns) is not None:
+        raise UserError(f"{run} has other test texts than {first}. Make it again with the same data.test.")
+
+
+def _union(lists: Iterable[Sequence[str]]) -> list[str]:
+    return list(dict.fromkeys(name for names in lists for name in names))
+
+
+class Splits:
+    """Scored rows fall into blocks: a fold each or, with fewer than four folds, a piece of one."""
+
+    def __init__(self, folds: np.ndarray, units: np.ndarray | None = None) -> None:
+        """units: [rows], equal for rows that must stay together. By default, each row is its own."""
+        self.folds = folds
+        self.numbers = np.unique(folds[folds >= 0]).tolist()
+        pieces = -(-FEWEST_PARTS // (len(self.numbers) - 1))
+        units = np.arange(len(folds)) if units is None else units
+        self.blocks = np.full(len(folds), -1)
+        self.fold_of: list[int] = []
+        for fold in self.numbers:
+            dealt = np.unique(units[folds == fold], return_inverse=True)[1] % pieces
+            self.blocks[folds == fold] = len(self.fold_of) + dealt
+            self.fold_of += [fold] * (dealt.max() + 1)
+
+    @classmethod
+    def of(cls, members: Members) -> "Splits":
+        run = members.reference
+        if len(np.unique(members.folds[members.folds >= 0])) > FEWEST_PARTS:
+            return cls(members.folds)
+        if run.kind == FOREIGN:
+            return cls(members.folds, hash_cells(members.ids.to_series()))
+        group = run.config["cv"].get("group")
+        has_units = group or run.data.text_columns
+        return cls(
+            members.folds, unit_codes(run.rows, run.data, group) if has_units else hash_cells(run.rows.iloc[:, 0])
+        )
+
+    def models(self) -> Iterator[tuple[str, Blocks]]:
+        """Each model's name, and the blocks that it is fitted on."""
+        for fold in self.numbers:
+            yield f"fold-{fold}", tuple(block for block, owner in enumerate(self.fold_of) if owner != fold)
+        yield FINAL, tuple(range(len(self.fold_of)))
+
+    def inner(self, blocks: Blocks) -> list[tuple[Blocks, Blocks]]:
+        """(fitted on, scored on) pairs within `blocks`. There are none within a single block."""
+        count = min(len(blocks), MOST_PARTS)
+        parts = [blocks[start::count] for start in range(count)] if count > 1 else []
+        return [(tuple(block for block in blocks if block not in part), part) for part in parts]
+
+    def rows(self, blocks: Blocks) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.blocks, blocks))

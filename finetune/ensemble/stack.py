@@ -1,25 +1,113 @@
-"""`finetune stack`: ridge or boosted trees over runs' predictions and features, on the runs' own folds."""
+"""`finetune stack`: ridge or boosted trees over runs' predictions and features, on the runs' own folds.
 
-from dataclasses import replace
+A member's prediction can only ever raise the result. Otherwise a member that merely predicts its training mean would
+give the held-out fold's mean away: the lower the one, the higher the other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
-from finetune.config.ensemble import StackConfig
+from finetune.config.ensemble import LightGBM, StackConfig
 from finetune.console import say, show_table
+from finetune.ensemble.combiner import Combiner, Tree, inputs_of
+from finetune.ensemble.features import feature_names, own_inputs
 from finetune.ensemble.finish import finish, score_of
-from finetune.ensemble.learners import Learned, fit_ridge, fit_trees, require_lightgbm
-from finetune.ensemble.members import Members, gather_members
-from finetune.ensemble.own_inputs import own_inputs
-from finetune.ensemble.rows import shared_inputs
-from finetune.ensemble.splits import Blocks, Splits
+from finetune.ensemble.members import Blocks, Members, Splits, gather_members, shared_inputs
 from finetune.errors import UserError
 from finetune.metrics import as_loss
-from finetune.predict.combiner import Combiner, inputs_of
-from finetune.predict.features import feature_names
-from finetune.runs.places import FINAL
+from finetune.runs.files import FINAL
 from finetune.runs.run import Run
+
+InnerSplits = Sequence[tuple[np.ndarray, np.ndarray]]
+"""(rows fitted on, rows scored) within the training rows."""
+
+
+@dataclass
+class Learned:
+    weights: np.ndarray  # [inputs]
+    intercept: float
+    trees: list[Tree] = field(default_factory=list)
+
+
+def fit_ridge(
+    inputs: np.ndarray, labels: np.ndarray, members: int, splits: InnerSplits, penalties: Sequence[float]
+) -> Learned:
+    """inputs: [rows, members + features]. The penalty with the least squared error over `splits` is taken."""
+    errors = np.zeros(len(penalties))
+    for fitted, held in splits if len(penalties) > 1 else ():
+        for place, model in enumerate(_ridge_path(inputs[fitted], labels[fitted], members, penalties)):
+            errors[place] += ((inputs[held] @ model.weights + model.intercept - labels[held]) ** 2).sum()
+    return _ridge_path(inputs, labels, members, [penalties[int(errors.argmin())]])[0]
+
+
+def _ridge_path(inputs: np.ndarray, labels: np.ndarray, members: int, penalties: Sequence[float]) -> list[Learned]:
+    from scipy.optimize import lsq_linear
+
+    mean, spread = inputs.mean(0), inputs.std(0)
+    varies = spread > 1e-9 * np.abs(mean)
+    scale = np.where(varies, 1 / np.where(varies, spread, 1), 0)
+    standard, unit = (inputs - mean) * scale, labels.std() or 1.0
+    gram, moment = standard.T @ standard / len(labels), standard.T @ (labels - labels.mean()) / (len(labels) * unit)
+    lowest = np.where(np.arange(len(mean)) < members, 0, -np.inf)
+    path = []
+    for penalty in penalties:
+        # With gram + penalty = L L', the ridge loss is |L'w - inverse(L) moment|², whatever the number of rows.
+        factor = np.linalg.cholesky(gram + penalty * np.eye(len(mean)))
+        solved = lsq_linear(factor.T, np.linalg.solve(factor, moment), (lowest, np.inf), method="bvls").x
+        weights = np.where(solved - lowest > 1e-12, solved, 0) * scale * unit
+        path.append(Learned(weights, labels.mean() - mean @ weights))
+    return path
+
+
+def require_lightgbm() -> Any:
+    try:
+        import lightgbm
+    except (ImportError, OSError) as error:  # OSError: it is installed, but OpenMP is not.
+        raise UserError(f"method=lightgbm needs LightGBM ({error}). Install it: pip install lightgbm") from None
+    return lightgbm
+
+
+def fit_trees(inputs: np.ndarray, labels: np.ndarray, members: int, splits: InnerSplits, settings: LightGBM) -> Learned:
+    """Boosted trees, as many as lower the squared error over `splits`."""
+    lightgbm = require_lightgbm()
+    parameters = {
+        "objective": "regression",
+        "learning_rate": settings.lr,
+        "num_leaves": settings.leaves,
+        "min_data_in_leaf": settings.leaf_rows,
+        "monotone_constraints": [int(index < members) for index in range(inputs.shape[1])],
+        "feature_pre_filter": False,
+        "deterministic": True,
+        "force_col_wise": True,
+        "verbosity": -1,
+    }
+    # LightGBM holds labels in float32, and takes small gains for none.
+    mean, unit = labels.mean(), labels.std() or 1.0
+    table, count = lightgbm.Dataset(inputs, (labels - mean) / unit, free_raw_data=False), settings.trees
+    if splits:
+        stop = lightgbm.early_stopping(20, verbose=False)
+        count = len(lightgbm.cv(parameters, table, count, folds=splits, callbacks=[stop])["valid l2-mean"])
+    dumped = lightgbm.train(parameters, table, count).dump_model()["tree_info"]
+    return Learned(np.zeros(inputs.shape[1]), mean, [_flat(each["tree_structure"], unit) for each in dumped])
+
+
+def _flat(root: dict[str, Any], unit: float) -> Tree:
+    tree: Tree = {"input": [], "threshold": [], "left": [], "right": [], "value": []}
+    nodes = [root]
+    for node in nodes:  # Grows as it is read.
+        if "split_feature" in node:
+            row = node["split_feature"], node["threshold"], len(nodes), len(nodes) + 1, 0.0
+            nodes += [node["left_child"], node["right_child"]]
+        else:
+            row = -1, 0.0, 0, 0, float(node["leaf_value"] * unit)
+        for column, value in zip(tree.values(), row, strict=True):
+            column.append(value)
+    return tree
 
 
 def stack(config: StackConfig) -> Run:

@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from finetune.config.train import Adapter
+from finetune.config.training import Adapter
 from finetune.errors import UserError, suggest
-from finetune.model.device import Compute
-from finetune.model.packed import Backbone
-from finetune.model.source import BackboneSource
+from finetune.model.backbones.packed import Backbone
+from finetune.model.backbones.source import BackboneSource
+from finetune.runtime.device import Compute
 
 WEIGHTS = "adapter_model.safetensors"
 

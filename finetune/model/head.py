@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from finetune.config.train import Pooling
-from finetune.data.align import UNITS
+from finetune.config.training import Pooling
 from finetune.data.batch import Batcher, PackedBatch
 from finetune.data.encode import Encoded
+from finetune.data.offsets import UNITS
 from finetune.errors import UserError, suggest
-from finetune.model.layers import resolve_layers
+from finetune.model.backbones.source import resolve_layers
 from finetune.model.plugins import build
 
 Scaling = Literal["standard", "range"]

@@ -11,7 +11,7 @@ from torch import nn
 
 from finetune.errors import UserError, suggest
 from finetune.model import pooling
-from finetune.model.own_file import OwnFile, own_file
+from finetune.runs.identity import OwnFile, own_file
 
 
 def build(section: str, target: str, options: Mapping[str, Any], *, trust_code: bool = True, **known: Any) -> Any:

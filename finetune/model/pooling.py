@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from finetune.data.align import UNITS
-from finetune.data.batch import PackedBatch
-from finetune.data.segments import Segments
+from finetune.data.batch import PackedBatch, Segments
+from finetune.data.offsets import UNITS
 from finetune.errors import UserError, suggest
 
 # Narrow on purpose: a scorer as wide as a small backbone costs a good share of one of its layers.

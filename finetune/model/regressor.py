@@ -1,19 +1,25 @@
-"""A backbone with its head, and how the two are stored in a model folder."""
+"""A backbone with its head: the batches that it reads, and how it is stored in a model folder."""
 
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import pandas as pd
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn import functional
 
-from finetune.config.train import TrainConfig
-from finetune.data.batch import PackedBatch
+from finetune.config.training import TrainConfig
+from finetune.data.batch import Batcher, PackedBatch
+from finetune.data.encode import encode
+from finetune.errors import UserError
 from finetune.model.adapters import Lora
-from finetune.model.backbone import load_backbone
-from finetune.model.device import Compute
+from finetune.model.backbones.load import load_backbone
+from finetune.model.backbones.packed import Stored
+from finetune.model.backbones.source import BackboneSource, quiet_transformers
 from finetune.model.head import Head
-from finetune.model.packed import Stored
-from finetune.model.source import BackboneSource, quiet_transformers
-from finetune.model.used_rows import full_state
+from finetune.runtime.device import Compute
 
 HEAD = "head.safetensors"
 
@@ -70,3 +76,57 @@ class Regressor(nn.Module):
             self.head.load_state_dict(load_file(folder / HEAD))
         if self.lora:
             self.lora.load(folder / "adapter")
+
+
+def make_batcher(
+    rows: pd.DataFrame, config: TrainConfig, source: BackboneSource, unit: str | None, length: int
+) -> Batcher:
+    """`unit` is the per-token array that the head pools by."""
+    encoded = encode(rows, config.data, source.tokenizer, length, arrays=[unit] if unit else [])
+    if (highest := encoded.ids.max(initial=0)) >= (words := getattr(source.config, "vocab_size", highest + 1)):
+        raise UserError(
+            f'The tokenizer of "{source.name}" gives token {highest:,}, and its model has {words:,} embeddings. '
+            "After adding tokens, call resize_token_embeddings and save the model again."
+        )
+    features = rows[config.data.features].to_numpy(float) if config.data.features else None
+    return Batcher(encoded, features=features, window=source.position_limit, part=config.pooling.part, unit=unit)
+
+
+class UsedRows(nn.Module):
+    """Stands in for a word embedding. With no weight decay the other rows would never move, so this is exact."""
+
+    slots: Tensor
+    used: Tensor
+
+    def __init__(self, table: nn.Embedding, ids: np.ndarray) -> None:
+        super().__init__()
+        self.table = table.requires_grad_(False)
+        present = np.bincount(ids, minlength=table.num_embeddings) > 0
+        if table.padding_idx is not None:
+            present[table.padding_idx] = False  # A dense table gives this row no gradient.
+        device = table.weight.device
+        self.register_buffer("used", torch.as_tensor(np.flatnonzero(present), device=device), persistent=False)
+        slots = np.where(present, present.cumsum() - 1, -1)
+        self.register_buffer("slots", torch.as_tensor(slots, device=device), persistent=False)
+        self.rows = nn.Parameter(table.weight[self.used])
+
+    def forward(self, ids: Tensor) -> Tensor:
+        slot = self.slots[ids]
+        trained = functional.embedding(slot.clamp(min=0), self.rows)
+        if (scale := getattr(self.table, "embed_scale", None)) is not None:
+            trained = trained * scale  # Gemma's table scales what it looks up.
+        return torch.where((slot >= 0)[..., None], trained, self.table(ids))
+
+    def full_table(self) -> Tensor:
+        """A copy on the CPU, with the trained rows in place."""
+        return self.table.weight.to("cpu", copy=True).index_copy_(0, self.used.cpu(), self.rows.detach().cpu())
+
+
+def full_state(model: Any) -> dict[str, Tensor]:
+    """A model's weights on the CPU under their stock names, whether or not it holds a `UsedRows`."""
+    state = model.state_dict()
+    for name, module in model.named_modules():
+        if isinstance(module, UsedRows):
+            del state[f"{name}.rows"], state[f"{name}.table.weight"]
+            state[f"{name}.weight"] = module.full_table()
+    return {name: each.to("cpu", copy=True) for name, each in state.items()}

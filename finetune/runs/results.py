@@ -1,4 +1,4 @@
-"""Writing and showing a run's predictions and scores."""
+"""The one writer of oof.csv, submission.csv and metrics.json, for every kind of run."""
 
 import platform
 import resource
@@ -14,10 +14,10 @@ import pandas as pd
 from finetune import metrics
 from finetune.config.data import Data
 from finetune.console import say, show_table
-from finetune.data.write import write_csv
 from finetune.runs.files import atomic_file, write_json
+from finetune.runs.oof import prediction_columns, score_oof
 from finetune.runs.run import Run
-from finetune.runs.tables import prediction_columns, score_oof
+from finetune.tables.writers import write_csv
 
 _LIBRARIES = ("finetune", "numpy", "pandas", "torch", "transformers", "peft", "bitsandbytes", "lightgbm")
 

@@ -4,7 +4,7 @@ import glob
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,21 +13,27 @@ import numpy as np
 import pandas as pd
 
 from finetune.config.data import Data
-from finetune.errors import UserError
-from finetune.paths import user_path
-from finetune.runs import tables
+from finetune.errors import UserError, user_path
+from finetune.runs import oof as tables
 from finetune.runs.files import (
+    FINAL,
+    FORMAT,
     backbone_fingerprint,
     digest,
     file_fingerprint,
+    fold_of,
+    is_run,
+    lock,
     read_json,
+    read_manifest,
     read_yaml,
     reading,
+    shown,
+    why_not_a_run,
     with_keys,
+    write_json,
     write_text,
 )
-from finetune.runs.lineage import read_fitted
-from finetune.runs.places import FINAL, FORMAT, fold_of, is_run, lock, read_manifest, shown, why_not_a_run
 
 FOREIGN = "foreign"
 COMBINED = ("blend", "stack")
@@ -37,6 +43,8 @@ _DROPPED = "weights-dropped.txt"
 _STATE = ("cv", "complete", "selected_on_validation")
 
 T = TypeVar("T")
+
+_NOTES = ".needed-by"
 
 
 class Run:
@@ -195,7 +203,7 @@ class Run:
             raise UserError(self._lacks("record of its training rows"))
         if self.kind not in COMBINED:
             return read_fitted(self.path / model_name)
-        from finetune.data.rows import text_keys
+        from finetune.tables.rows import text_keys
 
         rows, fold = self.rows, fold_of(model_name)
         if fold >= 0:
@@ -301,3 +309,38 @@ def find_runs(patterns: "Iterable[str | os.PathLike[str]]") -> list[Run]:
         for path in paths:
             found.setdefault(path.resolve(), Run(path))
     return list(found.values())
+
+
+def needed_runs(run: Run) -> list[Run]:
+    """`run`, then every run that its predictions come from, once each."""
+    below = (each for place in run.needs() for each in needed_runs(run.source(*place)))
+    return list({each.path.resolve(): each for each in (run, *below)}.values())
+
+
+def note_needs(run: Run) -> None:
+    for place in run.needs():
+        with suppress(UserError):  # Nothing is dropped from a folder that cannot be written.
+            if (source := run.source(*place)).kind == "train":
+                path = os.path.relpath(run.path.resolve(), source.path.resolve())
+                if not (note := source.path / _NOTES / f"{digest(path)}.json").exists():
+                    write_json(note, path)
+
+
+def needed_by(run: Run) -> Run | None:
+    """A run that is still there, and could not predict without this one's weights."""
+    for note in sorted((run.path / _NOTES).glob("*.json")):
+        with suppress(UserError):  # It has been deleted since.
+            other = Run((run.path.resolve() / read_json(note)).resolve())
+            if any(other.source(*place).path == run.path.resolve() for place in other.needs()):
+                return other
+    return None
+
+
+def write_fitted(folder: Path, keys: np.ndarray) -> None:
+    """keys: `text_keys` of every row whose label shaped the model in `folder`, directly or through another model."""
+    # One string of 16 hex digits a key, since JSON readers round large integers.
+    write_json(folder / "fitted.json", {"text_keys": np.unique(keys).astype(">u8").tobytes().hex()})
+
+
+def read_fitted(folder: Path) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(read_json(folder / "fitted.json")["text_keys"]), ">u8").astype(np.uint64)

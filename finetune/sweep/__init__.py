@@ -1,1 +1,0 @@
-"""Many trials of one command: a grid or a search, its records and its ranking. Nothing here knows Hydra."""

@@ -9,13 +9,11 @@ from typing import Any
 import pandas as pd
 
 from finetune.console import say, show_table
-from finetune.data.write import write_csv
 from finetune.errors import UserError
-from finetune.runs.files import atomic_file
-from finetune.runs.places import shown
-from finetune.sweep.plan import plan_trial
-from finetune.sweep.records import Record, ranking
-from finetune.sweep.trials import Sweep
+from finetune.runs.files import atomic_file, shown
+from finetune.sweep.space import plan_trial
+from finetune.sweep.trials import Record, Sweep, ranking
+from finetune.tables.writers import write_csv
 
 # Arguments that are about the sweep, not about any one trial.
 _SWEEP_ONLY = ("out", "sweep.keep_best")

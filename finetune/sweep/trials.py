@@ -1,28 +1,86 @@
-"""Running a sweep's trials, one call each, so that any launcher can spread them out."""
+"""Running a sweep's trials, one call each, so that any launcher can spread them out.
+
+What became of each is one small file, so that trials on many machines never write the same one.
+"""
 
 import gc
+import json
+import math
 import statistics
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from finetune.config.train import TrainConfig
+from finetune.config.deciding import deciding_settings
+from finetune.config.parse import to_dict
+from finetune.config.training import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.metrics import as_loss
-from finetune.model.processes import Processes
-from finetune.runs.files import digest, write_text
-from finetune.runs.needs import needed_by
-from finetune.runs.places import ENDED_EARLY, is_run, shown
-from finetune.runs.run import Run
-from finetune.sweep import records
-from finetune.sweep.plan import Compose, Trial, plan_trial
-from finetune.sweep.records import Record
-from finetune.sweep.space import Point, Space
-from finetune.sweep.subject import describe_subject
+from finetune.runs.files import ENDED_EARLY, digest, is_run, read_json, shown, write_json, write_text
+from finetune.runs.identity import describe, flatten
+from finetune.runs.run import Run, needed_by
+from finetune.runs.splits import prepare_rows
+from finetune.runtime.processes import Processes
+from finetune.sweep.space import Choices, Compose, Point, Space, Trial, plan_trial
+
+FINISHED_BEFORE_PRUNING = 2
+
+# Outside a run's identity, where a fingerprint stands in for most of them, but scores depend on them.
+_BY_NAME = ("model.backbone", "model.init_from", "pseudo.pool", "pseudo.teachers", "cv.only")
+
+
+@dataclass
+class Record:
+    # The trial's folder inside the sweep's.
+    name: str
+    point: Point
+    status: Literal["done", "pruned", "failed"]
+    metric: str = ""
+    # The CV score, over the folds that were trained. None where there is none, or it is undefined.
+    score: float | None = None
+    folds: list[float | None] = field(default_factory=list)
+    seconds: float | None = None
+    error: str | None = None
+    traceback: str | None = None
+
+    @property
+    def ranked(self) -> bool:
+        return self.status == "done" and self.score is not None
+
+
+def write_record(folder: Path, record: Record) -> None:
+    write_json(folder / f"{record.name}.json", asdict(record))
+
+
+def read_records(folder: Path) -> list[Record]:
+    return [Record(**read_json(path)) for path in sorted(folder.glob("*.json"))]
+
+
+def ranking(records: Iterable[Record]) -> list[Record]:
+    """Finished trials from the best, then pruned ones, then failures. Scores of two metrics are never compared."""
+
+    def place(record: Record) -> tuple[int, str, float]:
+        loss = math.inf if record.score is None else as_loss(record.metric, record.score)
+        return ("done", "pruned", "failed").index(record.status), record.metric, loss
+
+    return sorted(records, key=place)
+
+
+def pruning_bar(records: Iterable[Record]) -> list[float]:
+    """After each fold but the last, the finished trials' median of their mean score so far.
+
+    Means over the same folds are compared, since one fold can be harder than another.
+    """
+    finished = [[score for score in each.folds if score is not None] for each in records if each.ranked]
+    if len(finished) < FINISHED_BEFORE_PRUNING:
+        return []
+    counts = range(1, min(map(len, finished)))
+    return [statistics.median(statistics.fmean(folds[:count]) for folds in finished) for count in counts]
+
 
 T = TypeVar("T")
 
@@ -57,7 +115,7 @@ class Sweep:
         """Run one trial to its end and record it. Only an interruption gets out of here."""
         trial, _ = plan_trial(self.compose, self.fixed, point)
         say(f"\nTrial {trial.name}: {' '.join(f'{key}={value}' for key, value in trial.point.items())}")
-        bar = on_main(lambda: records.pruning_bar(records.load(self.ledger))) if self.prune else []
+        bar = on_main(lambda: pruning_bar(read_records(self.ledger))) if self.prune else []
         record = Record(trial.name, trial.point, "done")
         try:
             self._attempt(trial, bar)
@@ -102,7 +160,7 @@ class Sweep:
                 say(f"Pruned after {len(record.folds)} of its folds: it is behind the finished trials' median.")
         if record.status != "done" and is_run(path := self.folder / record.name):
             write_text(path / ENDED_EARLY, f"A sweep ended this trial early: {record.error or 'it was pruned.'}\n")
-        records.save(self.ledger, record)
+        write_record(self.ledger, record)
         if isinstance(config, TrainConfig) and config.sweep.keep_best:
             self._drop_weights(config.sweep.keep_best)
         return record
@@ -110,7 +168,7 @@ class Sweep:
     def _drop_weights(self, keep: int) -> None:
         """A trial that is outside the best few now can never come back in."""
         places: dict[str, int] = {}
-        for record in records.ranking(records.load(self.ledger)):
+        for record in ranking(read_records(self.ledger)):
             path = self.folder / record.name
             if record.status == "failed" or not is_run(path):
                 continue
@@ -159,3 +217,21 @@ def _free_memory() -> None:
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+def describe_subject(config: Any, space: Space) -> dict[str, Any]:
+    """`config` is any trial's. Reading its table here also reports a fault in it once, and not in every trial."""
+    settings = flatten(to_dict(config))
+    facts = flatten(deciding_settings(config))
+    if not hasattr(config, "data"):
+        if config.run is None:
+            raise UserError("run is not set. Name the finished run to score again: run=runs/base")
+        source = Run(config.run)
+        facts |= {"metric": source.metric, "run": source.fingerprint}
+    elif any(key.startswith(("data.", "cv.")) for key in space):
+        facts["data.train"] = settings["data.train"]
+    else:
+        facts = describe(config, *prepare_rows(config.data, config.cv))
+    facts |= {key: settings[key] for key in _BY_NAME if key in settings}
+    ranges = {key: sorted(each.values) if isinstance(each, Choices) else repr(each) for key, each in space.items()}
+    return json.loads(json.dumps(facts | ranges, sort_keys=True))

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from finetune.config.train import Checkpoint
+from finetune.config.training import Checkpoint
 from finetune.errors import UserError
 from finetune.runs.files import atomic_file
 from finetune.training.engine import Engine

@@ -1,31 +1,40 @@
-"""One regressor, optimizer and set of fast paths, which every fold of a run reuses."""
+"""A training step: its rows to gradients, over as many passes and processes as it takes, and then an update.
 
+One regressor, optimizer and set of fast paths serve every fold of a run.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
-from finetune.config.train import TrainConfig
-from finetune.data.batch import Batcher, PackedBatch
-from finetune.model.device import Compute
-from finetune.model.fast import capture_graphs, speed_up
-from finetune.model.inference import run_passes
+from finetune.config.training import TrainConfig
+from finetune.console import say
+from finetune.data.batch import Batcher, PackedBatch, split_passes
+from finetune.errors import UserError
+from finetune.fast import stored_states
+from finetune.fast.paths import capture_graphs, speed_up
+from finetune.fast.stored_states import StoredStates
+from finetune.inference.passes import run_passes
+from finetune.model.backbones.packed import PackedBackbone
+from finetune.model.backbones.source import BackboneSource
 from finetune.model.objective import Objective
-from finetune.model.packed import PackedBackbone
-from finetune.model.processes import Processes
 from finetune.model.regressor import Regressor, new_head
-from finetune.model.source import BackboneSource
-from finetune.training import stored_states
-from finetune.training.budget import cpu_budget, gpu_budget
-from finetune.training.optimizer import Optimizer
-from finetune.training.step import Gradients
-from finetune.training.stored_states import StoredStates
+from finetune.runtime.device import LARGEST_PASS, Compute
+from finetune.runtime.processes import Processes
+from finetune.training.optimizer import Optimizer, perturb, update_average
 from finetune.training.trainable import choose_trainable, frozen_depth, matrices, parameter_groups, reinitialise
-from finetune.training.weight_changes import perturb, update_average
+
+T = TypeVar("T")
+
+# What is left over covers fragmentation and the passes that evaluate.
+_SHARE_OF_MEMORY = 0.7
 
 
 @dataclass
@@ -188,3 +197,124 @@ class Engine:
         for theirs, values in self.processes.gather((mine, found)):
             result[theirs] = values
         return result[rows]
+
+
+class Gradients:
+    """Calling it leaves a step's whole gradient, times the loss scale, and its loss in the optimizer."""
+
+    def __init__(
+        self,
+        regressor: Regressor,
+        objective: Objective,
+        optimizer: Optimizer,
+        batcher: Batcher,
+        compute: Compute,
+        processes: Processes,
+    ) -> None:
+        self.regressor, self.objective, self.optimizer = regressor, objective, optimizer
+        self.batcher, self.compute, self.processes = batcher, compute, processes
+        self.budget = 1
+        self.stored: StoredStates | None = None
+        self._checkpointing = False
+
+    def __call__(self, rows: np.ndarray, seed: tuple[int, ...]) -> None:
+        mine = self.processes.share(rows, self.batcher.costs)
+        errors = None
+        if self.objective.needs_errors and self.processes.count > 1:
+            errors = self.within_memory(partial(self._errors, mine, seed), mine)
+            self.processes.add_up(errors)
+        self.within_memory(partial(self._backward, mine, self.objective.totals(rows), errors, seed), mine)
+        self.processes.add_up(self.optimizer.sums)
+
+    def _passes(self, rows: np.ndarray, seed: tuple[int, ...]) -> Iterator[tuple[PackedBatch, Tensor, Tensor]]:
+        for index, part in enumerate(split_passes(rows, self.batcher.costs, self.budget) if len(rows) else ()):
+            # Dropout then depends on the position alone: it is the same after a resume, and in `_errors`.
+            self.compute.seed(*seed, self.processes.rank, index)
+            batch = self.batcher.batch(part, self.compute.device)
+            with self.compute.autocast():
+                outputs, pooled = self.regressor(batch, self.stored and self.stored.of(batch))
+            yield batch, outputs, pooled
+
+    def _errors(self, rows: np.ndarray, seed: tuple[int, ...]) -> Tensor:
+        """A batch-level loss needs the whole step's errors before any pass can know its gradient."""
+        errors = torch.zeros(self.regressor.head.output.out_features, device=self.compute.device)
+        with torch.no_grad():
+            for batch, outputs, _ in self._passes(rows, seed):
+                errors += self.objective.errors(outputs, batch)
+        return errors
+
+    def _backward(self, rows: np.ndarray, totals: Any, errors: Tensor | None, seed: tuple[int, ...]) -> None:
+        several = len(rows) > 1 and self.batcher.costs[rows].sum() > self.budget
+        if self.objective.needs_errors and errors is None and several:
+            errors = self._errors(rows, seed)
+        for batch, outputs, pooled in self._passes(rows, seed):
+            loss = self.objective(outputs, pooled, batch, totals, errors)
+            loss.backward(self.optimizer.loss_scale)
+            self.optimizer.loss += loss.detach()
+
+    def rehearse(self, rows: np.ndarray) -> None:
+        """One pass that takes a training pass's memory and leaves no gradient."""
+        batch = self.batcher.batch(rows, self.compute.device)
+        try:
+            with self.compute.autocast():
+                outputs, _ = self.regressor(batch, self.stored and self.stored.of(batch))
+            outputs.sum().backward()
+        finally:
+            self.optimizer.sums.zero_()
+
+    def use_checkpointing(self) -> None:
+        self.regressor.backbone.enable_checkpointing()
+        self._checkpointing = True
+
+    def within_memory(self, work: Callable[[], T], rows: np.ndarray) -> T:
+        """Run `work`, giving up speed for memory until it fits: graphs, then the budget, then stored activations."""
+        backbone, costs = self.regressor.backbone, self.batcher.costs[rows]
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                pass  # The failed pass's tensors are freed only once its exception is gone.
+            self.optimizer.sums.zero_()
+            if isinstance(backbone, PackedBackbone) and backbone.call_stack:
+                backbone.call_stack, change = None, "without CUDA graphs"
+            elif min(self.budget, costs.sum()) > costs.max():
+                self.budget = int(min(self.budget, costs.sum())) // 2
+                change = f"with a token budget of {self.budget:,}"
+            elif not self._checkpointing:
+                self.use_checkpointing()
+                change = "with gradient checkpointing"
+            else:
+                raise UserError(
+                    f"One text of {costs.max():,} tokens does not fit in the GPU's memory, even with gradient "
+                    "checkpointing. Lower train.max_length, or try adapter=lora or model.freeze_layers."
+                )
+            torch.cuda.empty_cache()
+            say(f"Out of memory: going on {change}.", every_process=True)
+
+
+def cpu_budget(source: BackboneSource, longest: int, parameters: int) -> int:
+    """From arithmetic, since a CPU that runs out of memory is killed. It uses total memory, so that it repeats."""
+    heads = getattr(source.config, "num_attention_heads", 1)
+    per_token = 4 * source.depth * (24 * source.width + heads * (longest + 1024))
+    spare = _SHARE_OF_MEMORY * psutil.virtual_memory().total - 20 * parameters
+    return int(np.clip(spare / per_token, 1, LARGEST_PASS["cpu"]))
+
+
+def gpu_budget(run_pass: Callable[[np.ndarray], None], costs: np.ndarray, compute: Compute) -> int:
+    """From the memory that a pass over the longest texts really takes. Raises if even that does not fit."""
+    longest_first = np.argsort(-costs, kind="stable")[:512]
+    rows = split_passes(longest_first, costs, 2048)[0]
+    device = compute.device
+    held = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        run_pass(rows)
+    except torch.OutOfMemoryError:
+        if len(rows) == 1:
+            raise
+        return int(costs[rows[0]])
+    per_token = (torch.cuda.max_memory_allocated(device) - held) / costs[rows].sum()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    spare = min(free, torch.cuda.get_per_process_memory_fraction(device) * total - held)
+    return int(np.clip(_SHARE_OF_MEMORY * spare / per_token, 1, LARGEST_PASS["cuda"]))

@@ -1,18 +1,33 @@
-"""The training loop for one model."""
+"""One model, from its first step or its checkpoint to its folder in the run."""
 
 import math
+import os
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from finetune import metrics
+from finetune.config.parse import to_dict
+from finetune.config.training import Tracking
+from finetune.errors import UserError
+from finetune.launch import Stopped, deferred_stop
 from finetune.metrics import as_loss
+from finetune.runs.files import atomic_folder, write_json
+from finetune.runs.run import Run, write_fitted
 from finetune.training.checkpoint import Checkpoints, Position
 from finetune.training.engine import Engine
-from finetune.training.plan import Plan, Step
-from finetune.training.progress import Log
-from finetune.training.stopping import Stopped
-from finetune.training.weight_changes import swapped
+from finetune.training.job import Job
+from finetune.training.optimizer import swapped
+from finetune.training.progress import Log, Tracker
+from finetune.training.schedule import Plan, Step
+from finetune.training.teachers import Split, shift
+from finetune.training.train import checkpoint_path, write_outputs
 
 
 class Evaluations:
@@ -69,3 +84,102 @@ def fit(
             engine.processes.wait()  # A launcher kills the rest as soon as one process ends.
             raise Stopped
     log.flush()
+
+
+def train_model(
+    job: Job, engine: Engine, run: Run, split: Split, pool_labels: np.ndarray | None, stop_marker: Path | None
+) -> None:
+    config, is_main, plan = job.config, engine.processes.is_main, job.plan(split)
+    truth = job.tables.labels[split.validation]
+
+    def validate() -> float:
+        return metrics.score(config.metric, truth, engine.predict(job.validation, split.validation))
+
+    engine.begin(job.labels(split, pool_labels), split.seed)
+    evaluations = Evaluations(engine, validate if len(split.validation) else None)
+    path = checkpoint_path(run, split.name)
+    checkpoints = Checkpoints(path, config.checkpoint, engine, evaluations.best)
+    position = checkpoints.restore()
+    summary: dict[str, Any] = {}
+    with ExitStack() as stack:
+        tracker = Tracker(
+            config.tracking if is_main else Tracking(),
+            group=run.path.name,
+            name=split.name,
+            run_id=position.tracking_id,
+            config=to_dict(config),
+            folder=run.path,
+        )
+        stack.callback(lambda: tracker.finish(summary or None))
+        asked_to_stop = stack.enter_context(deferred_stop(stop_marker))
+        with Log(
+            split.name, len(plan), config.train.lr, position, tracker, speak=is_main, bar=stop_marker is None
+        ) as log:
+            if position.step:
+                log.line(f"resuming after step {position.step}")
+            fit(engine, plan, position, evaluations, checkpoints, log, asked_to_stop)
+        began = time.monotonic()
+        if _prediction_is_long(job, split, plan.tokens(job.training.costs), position.seconds):
+            checkpoints.save(position)
+
+        if (weights := evaluations.final_weights(position)) is not None:
+            engine.optimizer.weights.copy_(weights)
+        predictions = _predict(job, engine, split)
+        score = metrics.score(config.metric, truth, predictions["validation"]) if len(truth) else math.nan
+        summary |= {
+            "score": score if math.isfinite(score) else None,
+            "steps": position.step,
+            "kept_step": position.best_step if weights is not None and weights is evaluations.best else position.step,
+            "stopped_early": position.step < len(plan),
+            "seconds": position.seconds + time.monotonic() - began,
+            **_how(engine),
+        }
+        if pool_labels is not None:
+            summary["pool_rows"] = len(split.pool)
+            summary["pool_shift"] = shift(pool_labels, job.tables.labels[split.train], config.data.targets)
+            shifts = ", ".join(f"{name} {value:+,.4f}" for name, value in summary["pool_shift"].items())
+            log.line(f"used {len(split.pool):,} of the pool's {len(pool_labels):,} rows")
+            log.line(f"the pool's mean prediction minus the training labels' mean: {shifts}")
+        if is_main:
+            with atomic_folder(run.path / split.name) as folder:
+                engine.regressor.save(folder)
+                write_fitted(folder, split.fitted)
+                write_json(folder / "curves.json", position.curves)
+                write_outputs(folder, predictions, summary)
+            path.unlink(missing_ok=True)
+        scored = f", {config.metric} {score:,.4f}{' at the nearest grade' * (config.metric == 'qwk')}"
+        log.line(f"done in {summary['seconds']:,.0f} s{scored if len(truth) else ''}")
+        if engine.processes.any(asked_to_stop())[0]:  # A signal during prediction may have reached one process only.
+            raise Stopped
+
+
+def _prediction_is_long(job: Job, split: Split, trained_tokens: int, seconds: float) -> bool:
+    """Whether predicting would outlast the notice that a pre-empted machine gets. If not, the model's folder is
+    written sooner than a checkpoint would be."""
+    tokens = job.validation.costs[split.validation].sum() + (job.test.costs.sum() if job.test else 0)
+    return bool(seconds * tokens / (3 * trained_tokens) > 10)
+
+
+def _predict(job: Job, engine: Engine, split: Split) -> dict[str, np.ndarray]:
+    predictions = {}
+    if len(split.validation):
+        predictions["validation"] = engine.predict(job.validation, split.validation)
+    if job.test:
+        predictions["test"] = engine.predict(job.test, np.arange(len(job.test.costs)))
+    if not all(np.isfinite(each).all() for each in predictions.values()):
+        raise UserError(
+            f"{split.name} predicts values that are not finite. Lower train.lr, or set train.precision=fp32."
+        )
+    return predictions
+
+
+def _how(engine: Engine) -> dict[str, Any]:
+    compute = engine.compute
+    return {
+        "precision": compute.precision,
+        "processes": engine.processes.count,
+        "rank": int(os.environ.get("RANK", "0")),
+        "token_budget": engine.gradients.budget,
+        "fast_paths": engine.fast_paths,
+        **({"peak_memory": torch.cuda.max_memory_allocated(compute.device)} if compute.on_gpu else {}),
+    }

@@ -5,14 +5,16 @@ average of weights or a checkpoint is then one operation, and CUDA graphs find t
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from finetune.model.device import Compute
-from finetune.model.self_check import try_path
+from finetune.config.training import Perturbation
+from finetune.fast.paths import try_path
+from finetune.runtime.device import Compute
 from finetune.training.trainable import ParameterGroup
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
@@ -97,7 +99,7 @@ class Optimizer:
             return False
 
         def fused(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tensor) -> None:
-            from finetune.training.adamw_kernel import fused_update
+            from finetune.fast.adamw import fused_update
 
             fused_update(optimizer, rate, divisor, skip)
 
@@ -141,3 +143,34 @@ def sample_steps(update: Callable[[Optimizer, float, Tensor, Tensor], None], com
         optimizer.gradient += torch.randn(len(optimizer.gradient), generator=generator, device=compute.device) * size
         optimizer.step(0.7)
     return [optimizer.weights, optimizer.mean, optimizer.square, optimizer.gradient]
+
+
+@contextmanager
+def swapped(weights: Tensor, other: Tensor | None) -> Iterator[None]:
+    """Hold `other` in `weights`, then put back exactly what was there. With None, nothing changes."""
+    if other is None:
+        yield
+        return
+    before = weights.clone()
+    weights.copy_(other)
+    try:
+        yield
+    finally:
+        weights.copy_(before)
+
+
+def update_average(average: Tensor, weights: Tensor, decay: float, step: int) -> None:
+    # Early on the average is kept short, or a short run would end near its starting weights.
+    average.lerp_(weights, 1 - min(decay, (1 + step) / (10 + step)))
+
+
+@torch.no_grad()
+def perturb(matrices: list[torch.nn.Parameter], settings: Perturbation) -> None:
+    """Move each matrix up its gradient by `rate` times its norm, and no weight by more than `bound` times its size."""
+    gradients = [each.grad for each in matrices if each.grad is not None]
+    sizes, slopes = torch.stack(torch._foreach_norm(matrices)), torch.stack(torch._foreach_norm(gradients))  # type: ignore[arg-type]
+    scales = settings.rate * sizes / slopes
+    for matrix, gradient, scale in zip(matrices, gradients, scales, strict=True):
+        limit = matrix.abs() * settings.bound
+        # A zero gradient, or one that overflowed fp16, moves nothing.
+        matrix.add_((gradient * scale).nan_to_num_(0.0, 0.0, 0.0).clamp_(-limit, limit))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from finetune.config.train import Model, Train
-from finetune.model.packed import Backbone
-from finetune.model.used_rows import UsedRows
+from finetune.config.training import Model, Train
+from finetune.model.backbones.packed import Backbone
+from finetune.model.regressor import UsedRows
 
 
 class ParameterGroup(NamedTuple):

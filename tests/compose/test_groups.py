@@ -6,9 +6,9 @@ from hydra import initialize_config_dir
 
 from finetune import api
 from finetune.commands import COMMANDS, SHIPPED
-from finetune.compose.settings import group_options
+from finetune.compose.arguments import group_options
 from finetune.config.parse import to_dict
-from finetune.config.train import Train
+from finetune.config.training import Train
 from finetune.errors import UserError
 
 DATA = ["data.train=a.csv", "data.text=text", "data.targets=[x,y]"]

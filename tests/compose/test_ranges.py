@@ -3,7 +3,7 @@ import re
 import pytest
 
 from finetune.commands import COMMANDS
-from finetune.compose.ranges import split_swept
+from finetune.compose.multirun import split_swept
 from finetune.errors import UserError
 from finetune.sweep.space import Numbers, grid
 

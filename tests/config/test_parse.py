@@ -10,8 +10,8 @@ import yaml
 from finetune.commands import COMMANDS
 from finetune.config.deciding import deciding_settings
 from finetune.config.parse import dotted_keys, parse, to_dict
-from finetune.config.probe import ProbeConfig, Span
-from finetune.config.train import Train, TrainConfig
+from finetune.config.probes import ProbeConfig, Span
+from finetune.config.training import Train, TrainConfig
 from finetune.errors import UserError
 
 

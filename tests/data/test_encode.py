@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from finetune.config.data import Data
 from finetune.data import encode as encoding
-from finetune.data import token_cache
+from finetune.data import tokenizer as token_cache
 from finetune.data.encode import encode
 from finetune.data.tokenizer import Reader
 from finetune.errors import UserError

@@ -9,9 +9,9 @@ import finetune
 from finetune import api
 from finetune.config.data import Metric
 from finetune.errors import UserError
-from finetune.runs.folder import start_run
+from finetune.runs.identity import start_run
+from finetune.runs.oof import predictions_of
 from finetune.runs.results import write_results
-from finetune.runs.tables import predictions_of
 from tests import tiny
 from tests.runs import made
 

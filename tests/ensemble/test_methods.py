@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from finetune import metrics
-from finetune.ensemble.methods import Blender, Method
-from finetune.ensemble.splits import Splits
+from finetune.ensemble.blend import Blender, Method
+from finetune.ensemble.members import Splits
 from tests.ensemble.plain_climb import mcrmse, plain_climb
 
 ALL = tuple(range(5))

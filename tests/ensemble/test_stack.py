@@ -6,10 +6,10 @@ import pytest
 
 from finetune import api
 from finetune.config.ensemble import Features, LightGBM
-from finetune.ensemble.learners import fit_ridge, fit_trees
+from finetune.ensemble.combiner import Combiner
+from finetune.ensemble.features import compute_features, feature_names
+from finetune.ensemble.stack import fit_ridge, fit_trees
 from finetune.errors import UserError
-from finetune.predict.combiner import Combiner
-from finetune.predict.features import compute_features, feature_names
 from tests.runs import made
 
 

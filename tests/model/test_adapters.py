@@ -3,9 +3,9 @@ import logging
 import peft
 from transformers import AutoModel
 
-from finetune.config.train import Adapter
+from finetune.config.training import Adapter
 from finetune.model.adapters import Lora
-from finetune.model.source import BackboneSource
+from finetune.model.backbones.source import BackboneSource
 from tests import tiny
 
 

@@ -6,12 +6,11 @@ import torch
 from transformers import AutoModel
 
 from finetune.errors import UserError
-from finetune.model import packed
 from finetune.model.attention import sequences
-from finetune.model.backbone import load_backbone
-from finetune.model.device import Compute
-from finetune.model.padded import PaddedBackbone
-from finetune.model.source import BackboneSource
+from finetune.model.backbones import packed
+from finetune.model.backbones.load import PaddedBackbone, load_backbone
+from finetune.model.backbones.source import BackboneSource
+from finetune.runtime.device import Compute
 from finetune.training.trainable import reinitialise
 from tests import tiny
 

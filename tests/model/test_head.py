@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from finetune.config.data import Data
 from finetune.config.parse import parse
-from finetune.config.train import Pooling
+from finetune.config.training import Pooling
 from finetune.data.batch import Batcher
 from finetune.data.encode import encode
 from finetune.errors import UserError

@@ -6,12 +6,11 @@ import torch
 
 from finetune.config.data import Data
 from finetune.config.parse import parse
-from finetune.config.train import Loss
+from finetune.config.training import Loss
 from finetune.data.batch import Batcher
 from finetune.data.encode import encode
 from finetune.errors import UserError
-from finetune.model.arcface import cluster_labels
-from finetune.model.objective import Objective, target_weights
+from finetune.model.objective import Objective, cluster_labels, target_weights
 from tests import tiny
 from tests.model.shipped import group
 

@@ -3,13 +3,13 @@ import pytest
 import torch
 
 from finetune.config.data import Data
-from finetune.config.train import Loss, Pooling
+from finetune.config.training import Loss, Pooling
 from finetune.data.batch import Batcher
 from finetune.data.encode import encode
 from finetune.errors import UserError
 from finetune.model.head import Head
 from finetune.model.objective import Objective
-from finetune.model.own_file import own_file
+from finetune.runs.identity import own_file
 from tests import tiny
 
 SOURCE = """

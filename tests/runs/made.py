@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from finetune.config.data import CrossValidation, Data
-from finetune.config.train import TrainConfig
+from finetune.config.training import TrainConfig
 from finetune.runs.files import atomic_folder
-from finetune.runs.folder import start_run
+from finetune.runs.identity import start_run
 from finetune.runs.results import write_results
 
 

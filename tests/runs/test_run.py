@@ -5,11 +5,10 @@ import pandas as pd
 import pytest
 
 from finetune.errors import UserError
-from finetune.runs.folder import start_run
-from finetune.runs.lineage import read_fitted, write_fitted
+from finetune.runs.identity import start_run
+from finetune.runs.oof import predictions_of
 from finetune.runs.results import write_results
-from finetune.runs.run import Run, find_runs
-from finetune.runs.tables import predictions_of
+from finetune.runs.run import Run, find_runs, read_fitted, write_fitted
 from tests.runs import made
 
 ROWS = made.labelled(20)

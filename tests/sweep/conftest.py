@@ -33,7 +33,7 @@ def sweep(shared):
 @pytest.fixture
 def folds_trained(monkeypatch):
     """The (run, fold) of each model that starts training. `.faults[n]` is raised in place of the n-th, from 0."""
-    from finetune.training import fold
+    from finetune.training import loop as fold
 
     class Trained(list):
         def __init__(self):

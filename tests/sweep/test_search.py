@@ -7,11 +7,10 @@ import optuna
 import pytest
 
 from finetune.errors import UserError
-from finetune.runs.places import lock
-from finetune.sweep.records import Record, pruning_bar
+from finetune.runs.files import lock
 from finetune.sweep.search import Sampler, Search, search
 from finetune.sweep.space import Choices, Numbers
-from finetune.sweep.trials import Sweep
+from finetune.sweep.trials import Record, Sweep, pruning_bar
 
 SEARCH = ["hydra/sweeper=optuna", "train.lr=tag(log,interval(1e-5,1e-1))"]
 

@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModel
 
 import finetune
-from finetune.model.backbone import load_backbone
-from finetune.model.device import Compute
-from finetune.model.fast import speed_up
-from finetune.model.source import BackboneSource
+from finetune.fast.paths import speed_up
+from finetune.model.backbones.load import load_backbone
+from finetune.model.backbones.source import BackboneSource
+from finetune.runtime.device import Compute
 from finetune.training.engine import Engine
-from finetune.training.run import train
+from finetune.training.train import train
 from tests import tiny
 
 pytestmark = pytest.mark.cuda

@@ -8,8 +8,8 @@ import pytest
 
 import finetune
 from finetune.errors import UserError
-from finetune.runs.ancestors import Ancestor
-from finetune.training import pseudo
+from finetune.runs.splits import Ancestor
+from finetune.training import teachers as pseudo
 from tests import tiny
 
 
@@ -41,8 +41,7 @@ def test_the_pool_leaves_out_validation_texts_and_its_shift_is_reported(trained,
     summary, rows = student.metrics["models"]["fold-0"], student.rows
     assert summary["pool_rows"] == 10 + (rows["fold"] != 0).sum()
     assert not np.allclose(tiny.predictions(student), tiny.predictions(teachers[0]), atol=1e-4)
-    from finetune.predict.dispatch import predictor_for
-    from finetune.predict.options import PredictOptions
+    from finetune.inference.predictor import PredictOptions, predictor_for
 
     labels = np.mean([predictor_for(each, PredictOptions()).predict(pool, "fold-0") for each in teachers], axis=0)
     assert summary["pool_shift"]["score"] == pytest.approx(

@@ -16,8 +16,7 @@ from finetune.errors import UserError
 from finetune.runs.run import Run
 from finetune.training import checkpoint
 from finetune.training.engine import Engine
-from finetune.training.outputs import checkpoint_path
-from finetune.training.run import train
+from finetune.training.train import checkpoint_path, train
 from tests import tiny
 
 NOISY = ["model.dropout=0.1", "train.epochs=2", "train.token_budget=100"]
@@ -107,7 +106,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_survives(settings, monkeyp
 # Imports once, then forks a fresh run of the command for each line that it reads.
 SERVER = """
 import os, sys
-import finetune.training.fold, peft, transformers.models.deberta_v2.modeling_deberta_v2
+import finetune.training.loop, peft, transformers.models.deberta_v2.modeling_deberta_v2
 from finetune.cli import main
 for line in sys.stdin:
     if not (child := os.fork()):

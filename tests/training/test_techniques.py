@@ -120,8 +120,8 @@ def test_plain_peft_opens_a_saved_adapter_to_the_same_states(trained, backbone, 
     from peft import PeftModel
     from transformers import AutoModel
 
-    from finetune.predict.network import Predictor
-    from finetune.predict.options import PredictOptions
+    from finetune.inference.predictor import PredictOptions
+    from finetune.training.fine_tuned import Predictor
 
     run = trained("adapter=lora", "train.lr=1e-2", family=family)
     theirs = PeftModel.from_pretrained(AutoModel.from_pretrained(backbone(family)), run.path / "fold-0/adapter")

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import finetune
-from finetune.config.train import Tracking
-from finetune.training.tracking import Tracker, check_available
+from finetune.config.training import Tracking
+from finetune.training.progress import Tracker, check_available
 from tests import tiny
 
 wandb = pytest.importorskip("wandb")

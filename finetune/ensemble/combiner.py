@@ -1,0 +1,118 @@
+"""A blend's or a stack's models as plain arrays, and predicting with them. A member with no weight is never opened."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.ensemble import Features
+from finetune.ensemble.features import compute_features
+from finetune.errors import UserError
+from finetune.inference import predictor as dispatch
+from finetune.inference.predictor import PredictOptions
+from finetune.runs.files import FINAL, read_json, write_json
+from finetune.runs.run import Run
+
+Tree = dict[str, list]
+"""Per node: `input` (-1 in a leaf), `threshold`, `left`, `right` and `value`. Node 0 is the root."""
+
+
+@dataclass
+class Combiner:
+    """A target's inputs are the members' predictions of that target, then the features."""
+
+    members: list[int]  # Places in the run's list of members.
+    weights: np.ndarray  # [inputs, targets]
+    intercept: np.ndarray  # [targets]
+    fill: np.ndarray = field(default_factory=lambda: np.zeros(0))  # [features]: stands in for an empty cell.
+    trees: list[list[Tree]] = field(default_factory=list)  # For each target.
+
+    def apply(self, predictions: np.ndarray, features: np.ndarray | None = None) -> np.ndarray:
+        """predictions: [self.members, rows, targets]. features: [rows, features]. Returns [rows, targets]."""
+        result = np.empty(predictions.shape[1:])
+        for target in range(len(self.intercept)):
+            inputs = inputs_of(predictions[:, :, target], features, self.fill)
+            # Not a matrix product, whose rounding would depend on a row's neighbours.
+            result[:, target] = (inputs * self.weights[:, target]).sum(1) + self.intercept[target]
+            for tree in self.trees[target] if self.trees else ():
+                result[:, target] += _walk(tree, inputs)
+        return result
+
+    def pruned(self) -> "Combiner":
+        """The same function without the members that it never reads, which then need not be loaded."""
+        read = (self.weights != 0).any(1)
+        read[len(self.members) :] = True
+        read[[index for trees in self.trees for tree in trees for index in tree["input"] if index >= 0]] = True
+        places = np.append(read.cumsum() - 1, -1)  # A leaf's -1 stays -1.
+        trees = [[tree | {"input": places[tree["input"]].tolist()} for tree in trees] for trees in self.trees]
+        members = [member for member, used in zip(self.members, read, strict=False) if used]
+        return replace(self, members=members, weights=self.weights[read], trees=trees)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "model.json", asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Combiner":
+        stored = read_json(folder / "model.json")
+        intercept, fill = np.array(stored["intercept"], float), np.array(stored["fill"], float)
+        weights = np.array(stored["weights"], float).reshape(-1, len(intercept))
+        return cls(stored["members"], weights, intercept, fill, stored["trees"])
+
+
+def inputs_of(predictions: np.ndarray, features: np.ndarray | None, fill: np.ndarray) -> np.ndarray:
+    """One target's [members, rows] predictions -> [rows, members + features]."""
+    columns = predictions.T
+    filled = columns[:, :0] if features is None else np.where(np.isnan(features), fill, features)
+    return np.ascontiguousarray(np.hstack([columns, filled]))
+
+
+def _walk(tree: Tree, inputs: np.ndarray) -> np.ndarray:
+    column, threshold, left, right = (np.array(tree[key]) for key in ("input", "threshold", "left", "right"))
+    nodes, rows = np.zeros(len(inputs), int), np.arange(len(inputs))
+    for _ in column:  # No path is longer than the tree.
+        if not len(rows := rows[column[nodes[rows]] >= 0]):
+            break
+        at = nodes[rows]
+        nodes[rows] = np.where(inputs[rows, column[at]] <= threshold[at], left[at], right[at])
+    return np.array(tree["value"])[nodes]
+
+
+class Predictor:
+    def __init__(self, run: Run, options: PredictOptions) -> None:
+        self.run, self.options = run, options
+        self.features = Features(**run.config["features"]) if run.kind == "stack" else None
+        self._combiners: dict[str, Combiner] = {}
+        self._members: dict[int, tuple[Run, dispatch.Predictor]] = {}
+        # Opened now, so that a member that cannot predict is refused before any other has worked.
+        needed = [self._member(index)[1] for index in self._combiner(FINAL).members]
+        self.numeric = list(dict.fromkeys(name for each in needed for name in each.numeric))
+        self.extra = list(dict.fromkeys(name for each in needed for name in each.extra))
+
+    def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
+        combiner = self._combiner(model or FINAL)
+        predictions = np.empty((len(combiner.members), len(rows), len(self.run.data.targets)))
+        for place, index in enumerate(combiner.members):
+            predictions[place] = self._predict_member(index, rows, None if model == FINAL else model)
+        return combiner.apply(predictions, compute_features(rows, self.features) if self.features else None)
+
+    def _predict_member(self, index: int, rows: pd.DataFrame, model: str | None) -> np.ndarray:
+        member, predictor = self._member(index)
+        ours, theirs = self.run.data, member.data
+        for name in (*theirs.text_columns, *theirs.features, *predictor.numeric, *predictor.extra):
+            if name not in rows:
+                raise UserError(f'{member}, a member of {self.run}, needs the column "{name}". Add it to the table.')
+        if theirs.id_column not in rows and ours.id_column in rows:
+            rows = rows.assign(**{theirs.id_column: rows[ours.id_column]})
+        return predictor.predict(rows, model)[:, [theirs.targets.index(name) for name in ours.targets]]
+
+    def _combiner(self, model: str) -> Combiner:
+        if model not in self._combiners:
+            self._combiners[model] = Combiner.load(self.run.path / model)
+        return self._combiners[model]
+
+    def _member(self, index: int) -> tuple[Run, dispatch.Predictor]:
+        if index not in self._members:
+            member = self.run.source("members", index)
+            self._members[index] = member, dispatch.predictor_for(member, self.options)
+        return self._members[index]

@@ -1,0 +1,67 @@
+"""A run that keeps its models in memory between calls."""
+
+import os
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.training import Fast
+from finetune.errors import UserError, is_path
+from finetune.inference.few_texts import FewTexts
+from finetune.inference.predictor import PredictOptions, Predictor, input_settings, predictor_for, read_input
+from finetune.runs.results import prediction_frame
+from finetune.runs.run import Run
+
+
+class LoadedRun(Run):
+    """Models are loaded by the first `predict`. With `resident=False`, they are loaded one at a time and not kept."""
+
+    def __init__(
+        self, path: "str | os.PathLike[str]", trust_code: bool = False, *, fast: Fast = "auto", resident: bool = True
+    ) -> None:
+        super().__init__(path)
+        self.options = PredictOptions(trust_code, fast, resident)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return predictor_for(self, self.options)
+
+    @cached_property
+    def _few_texts(self) -> FewTexts:
+        data, predictor = self.data, self._predictor
+        columns = list(dict.fromkeys([*data.text_columns, *data.features, *predictor.numeric, *predictor.extra]))
+        if len(columns) > 1:
+            raise UserError(f"{self} reads several columns ({', '.join(columns)}). Pass a DataFrame that has them.")
+        return FewTexts(columns[0], self.data.targets)
+
+    def predict(
+        self, source: Any, *, join: Any = None, encoding: str = "utf-8", columns: list[str] | None = None
+    ) -> pd.DataFrame:
+        """The id column and one column per target, for a DataFrame, a list of strings, a path or a data set.
+
+        A DataFrame's or a Series' index is kept, so the result can be assigned to it.
+        """
+        predictor = self._predictor
+        if isinstance(source, list) and join is None and (rows := self._few_texts.rows(source)) is not None:
+            return self._few_texts.result(predictor.predict(rows))
+        data = input_settings(self, join=join, encoding=encoding, columns=columns)
+        if isinstance(source, np.ndarray) and source.ndim != 1:
+            raise UserError(f"An array of texts must have one dimension, not {source.ndim}. Or pass a DataFrame.")
+        if isinstance(source, list | tuple | np.ndarray | pd.Series):
+            source, data = pd.DataFrame({self._few_texts.column: source}, copy=False), replace(data, id=None)
+        elif isinstance(source, str) and not _may_be_a_table(source):
+            raise UserError(f'"{source[:80]}" is not a file. To score one text, put it in a list: predict([text]).')
+        data, chunks = read_input(source, data, predictor)
+        frames = [prediction_frame(rows, predictor.predict(rows), data) for rows in chunks]
+        result = frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+        if isinstance(source, pd.DataFrame):
+            result.index = source.index
+        return result
+
+
+def _may_be_a_table(name: str) -> bool:
+    return is_path(name) or (len(name) < 256 and bool(re.search(r"^hf://|^~|\.[a-zA-Z]{2,7}(#.*)?$", name)))

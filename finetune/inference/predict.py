@@ -1,0 +1,150 @@
+"""`finetune predict`: a table of any length in, a file of scores out."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.data import Data, listed
+from finetune.config.outputs import PredictConfig
+from finetune.console import say
+from finetune.errors import UserError, user_path
+from finetune.inference.predictor import (
+    CHUNK_ROWS,
+    PredictOptions,
+    Predictor,
+    input_settings,
+    predictor_for,
+    read_input,
+)
+from finetune.inference.sample_submission import Sample
+from finetune.runs.files import atomic_file, is_run
+from finetune.runs.results import prediction_frame
+from finetune.runs.run import Run
+from finetune.runtime.processes import Processes
+from finetune.tables.header import Wanted
+from finetune.tables.sources import read_pieces, source_name
+from finetune.tables.writers import write_csv
+
+Writer = Callable[[Iterable[pd.DataFrame], Path], None]
+
+_RUN_FILES = ("oof.csv", "submission.csv", "rows.parquet", "test.parquet")
+
+
+def predict(config: PredictConfig) -> Path:
+    assert config.run is not None and config.output is not None
+    run, output = Run(config.run), user_path(config.output)
+    run.require_weights()
+    write = writer_for(output)
+    data = input_settings(run, join=config.join, encoding=config.encoding, columns=config.columns)
+    check_output(output, data, [config.input, config.sample, data.join, run.data.train, run.data.test])
+    processes = Processes()
+    with processes.together():
+        job = _Job(config, run, data, processes)
+        if processes.is_main:
+            with atomic_file(output) as temporary:
+                write(job.frames(), temporary)
+        else:
+            deque(job.frames(), maxlen=0)
+    say(f"Wrote {job.written:,} rows to {output}.")
+    return output
+
+
+class _Job:
+    def __init__(self, config: PredictConfig, run: Run, data: Data, processes: Processes) -> None:
+        self.source, self.processes, self.written = config.input, processes, 0
+        self.sample = None if config.sample is None else Sample(config.sample, data)
+        self.data = replace(data, id=config.id or data.id or (self.sample.id_column if self.sample else None))
+        self.id_required = bool(config.id or (self.sample and data.id))
+        # One model is held at a time, so a run that has only one never needs to load it again.
+        single = run.kind in ("train", "rescore") and len(run.predicting_models) == 1
+        self.predictor: Predictor = predictor_for(run, PredictOptions(config.trust_code, config.fast, resident=single))
+
+    def frames(self) -> Iterator[pd.DataFrame]:
+        data, chunks = read_input(self.source, self.data, self.predictor, id_required=self.id_required)
+        if data.id != self.data.id:
+            say(f'{source_name(self.source)} has no column "{self.data.id}", so its rows are numbered from 0.')
+        if (sample := self.sample) is None:
+            for rows in chunks:
+                yield prediction_frame(rows, self._predict(rows), data)
+            return
+        # A pass over the ids alone finds a mismatch before the models have worked for an hour.
+        if others := sample.check((rows[data.id_column] for rows in chunks), source_name(self.source)):
+            say(f"Leaving out {others:,} rows whose ids are not in {sample.name}.")
+        for rows in read_input(self.source, data, self.predictor)[1]:
+            places = sample.places(rows[data.id_column])
+            sample.values[places[places >= 0]] = self._predict(rows[places >= 0].reset_index(drop=True))
+        self.written = len(sample.order)
+        yield sample.filled()
+
+    def _predict(self, rows: pd.DataFrame) -> np.ndarray:
+        """Under a launcher, each process takes every so many rows."""
+        rank, count = self.processes.rank, self.processes.count
+        result = np.empty((len(rows), len(self.data.targets)))
+        own = self.predictor.predict(rows.iloc[rank::count].reset_index(drop=True))
+        for process, values in enumerate(self.processes.gather(own)):
+            result[process::count] = values
+        self.written += len(rows)
+        if len(rows) == CHUNK_ROWS:
+            say(f"Scored {self.written:,} rows.")
+        return result
+
+
+def writer_for(path: Path) -> Writer:
+    if (writer := _WRITERS.get(path.suffix.lower())) is None:
+        raise UserError(f"output={path} must end in {', '.join(_WRITERS)}. Rename it.")
+    return writer
+
+
+def check_output(output: Path, data: Data, sources: list[Any]) -> None:
+    """Refuse a file of a run, one of `sources`, and any other table that has the texts, which predictions never do."""
+    # A working folder with an oof.csv in it is not yet another program's run.
+    in_run = (output.parent / "run.json").exists() or (is_run(output.parent) and not output.parent.samefile("."))
+    if output.name in _RUN_FILES and in_run:
+        raise UserError(f"output={output} is part of a run, which must not change. Choose another name or folder.")
+    if not output.is_file() or not output.stat().st_size:
+        return
+    for source in (each for entry in sources for each in listed(entry)):
+        if isinstance(source, str | PathLike) and Path(source).exists() and output.samefile(source):
+            raise UserError(f"output={output} would overwrite the table {source}. Choose another output.")
+    try:
+        pieces = list(islice(read_pieces(output, Wanted((), data.text_columns), 1), 1))
+    except UserError:  # Such as a training file in another encoding.
+        raise UserError(f"output={output} would overwrite a file that holds no predictions. Choose another.") from None
+    if texts := [name for piece in pieces for name in piece.columns if name != data.id]:
+        raise UserError(f'output={output} would overwrite a table with the texts "{texts[0]}". Choose another output.')
+
+
+def _csv(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for index, frame in enumerate(frames):
+            write_csv(frame, file, header=index == 0)
+
+
+def _json_lines(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for frame in frames:  # pandas' own writer rounds.
+            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in frame.to_dict("records"))
+
+
+def _parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    with ExitStack() as stack:
+        file = None
+        for frame in frames:
+            table = pa.Table.from_pandas(frame, preserve_index=False)
+            file = file or stack.enter_context(parquet.ParquetWriter(path, table.schema))
+            file.write_table(table)
+
+
+_WRITERS: dict[str, Writer] = {".csv": _csv, ".jsonl": _json_lines, ".parquet": _parquet}

@@ -1,1 +1,0 @@
-"""Applies any kind of run to new rows, from stored arrays."""

@@ -1,0 +1,210 @@
+"""Starting a run: its identity, the files that it pins, its folder and its first files."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from finetune.config.deciding import deciding_settings
+from finetune.config.parse import to_dict
+from finetune.errors import UserError, user_path
+from finetune.runs.files import (
+    FORMAT,
+    atomic_file,
+    digest,
+    lock,
+    read_manifest,
+    read_yaml,
+    remove_leftovers,
+    shown,
+    write_json,
+    write_yaml,
+)
+from finetune.runs.run import SHARED_SETTINGS, Run
+from finetune.tables.rows import fingerprint
+
+_IN_ROWS = {"training rows": "contents, order or folds", "test rows": "contents or order"}
+
+
+def start_run(
+    kind: str,
+    config: Any,
+    rows: pd.DataFrame,
+    test: pd.DataFrame | None,
+    *,
+    name: str,
+    sources: Mapping[str, Sequence[Run]] = {},
+    inputs: Mapping[str, str] = {},
+    inherited: Mapping[str, Any] | None = None,
+) -> Run:
+    """Open the run that these settings and rows make, creating its folder if it is new.
+
+    name: starts the default folder's name. Of a Hub name or a path, the last part is used.
+    inputs: further fingerprints. One that is named after a setting, such as "model.backbone", stands in for it.
+    inherited: for a run built on others, its `data`, `cv`, `metric` and any settings that `config` lacks. By default,
+        the first source's three.
+    """
+    settings = to_dict(config)
+    if inherited is None and "data" not in settings:
+        first = next(run for runs in sources.values() for run in runs)
+        inherited = {key: first.config[key] for key in SHARED_SETTINGS}
+    if inherited:
+        settings = {**inherited, **settings} | {key: inherited[key] for key in SHARED_SETTINGS}
+    if isinstance(join := settings["data"]["join"], str) and Path(join).exists():
+        settings["data"] = settings["data"] | {"join": str(Path(join).absolute())}  # Prediction may run elsewhere.
+    made_from = describe(config, rows, test, sources=sources, inputs=inputs)
+    identity = digest([kind, made_from])
+    folder = run_folder(config.out, name, identity)
+    manifest = {
+        "format": FORMAT,
+        "kind": kind,
+        "identity": identity,
+        "models": model_names(rows, settings["cv"].get("full_fits", 0)),
+        "sources": {role: [_reference(run, folder) for run in runs] for role, runs in sources.items() if runs},
+        "made_from": made_from,
+    }
+    _check_free(folder, manifest)  # Before the lock, whose file would be a change to a folder that is not ours.
+    with lock(folder, "start", wait=True):
+        if _check_free(folder, manifest) != manifest:  # New, or its sources have moved.
+            write_json(folder / "run.json", manifest)
+        remove_leftovers(folder)
+        _write_settings(folder / "config.yaml", settings, inputs)
+        for file, frame in (("rows.parquet", rows), ("test.parquet", test)):
+            if frame is not None and not (folder / file).exists():
+                with atomic_file(folder / file) as temporary:
+                    frame.to_parquet(temporary, index=False)
+        if not (folder / "metrics.json").exists():
+            selected = any(run.selected_on_validation for runs in sources.values() for run in runs)
+            about = {"format": FORMAT, "kind": kind, "identity": identity, "metric": settings["metric"]}
+            scores: dict[str, Any] = {"cv": None, "folds": {}, "targets": {}, "test": None}
+            write_json(
+                folder / "metrics.json", about | scores | {"complete": False, "selected_on_validation": selected}
+            )
+    return Run(folder)
+
+
+def describe(
+    config: Any,
+    rows: pd.DataFrame,
+    test: pd.DataFrame | None,
+    *,
+    sources: Mapping[str, Sequence[Run]] = {},
+    inputs: Mapping[str, str] = {},
+) -> dict[str, Any]:
+    """All that an identity is made from, by the names under which a difference is shown."""
+    settings = flatten(deciding_settings(config))
+    if template := getattr(getattr(config, "data", None), "template", None):
+        settings["data.template"] = list(template)  # The order of the parts matters; that of other keys does not.
+    data = {"training rows": fingerprint(rows), "test rows": None if test is None else fingerprint(test)}
+    runs = {role: [run.fingerprint for run in each] for role, each in sources.items() if each}
+    return json.loads(json.dumps({**settings, **inputs, **data, **runs}, sort_keys=True))
+
+
+def run_folder(out: str | None, name: str, identity: str) -> Path:
+    return (user_path(out) if out else Path("runs", f"{safe_name(name)}-{identity[:8]}")).absolute()
+
+
+def safe_name(name: str) -> str:
+    """The last part of a path or a Hub name, in characters that need no quoting."""
+    return re.sub(r"[^\w.-]+", "-", Path(name).name).strip(".-") or "run"
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def model_names(rows: pd.DataFrame, full_fits: int) -> list[str]:
+    folds = [f"fold-{fold}" for fold in sorted(rows["fold"].unique()) if fold >= 0]
+    return folds + [f"full-{index}" for index in range(full_fits if folds else max(full_fits, 1))]
+
+
+def _reference(source: Run, folder: Path) -> dict[str, str]:
+    return {"path": os.path.relpath(source.path.resolve(), folder.resolve()), "fingerprint": source.fingerprint}
+
+
+def _check_free(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
+    """The manifest already in `folder`, if any. Refuses a folder that holds anything but this very run."""
+    fix = "Nothing was changed. Choose another `out`"
+    if folder.is_file():
+        raise UserError(f"{shown(folder)} is a file, not a folder. {fix}.")
+    # Listed first: run.json is a run's first file, so whatever a process beside us has written comes with it.
+    names = sorted(each.name for each in folder.glob("[!.]*") if each.name != "lost+found")
+    if not (folder / "run.json").exists():
+        if names:
+            raise UserError(f"{shown(folder)} holds other files, such as {names[0]}. {fix}, or empty that folder.")
+        return None
+    found = read_manifest(folder)
+    if "exported" in found:
+        raise UserError(f"{shown(folder)} holds an export. {fix}.")
+    if found["kind"] != manifest["kind"]:
+        raise UserError(f"{shown(folder)} holds a {found['kind']} run. {fix}, or delete that folder.")
+    if found["identity"] != manifest["identity"]:
+        lines = differences(found["made_from"], manifest["made_from"])
+        raise UserError(f"{shown(folder)} holds another run:\n{lines}{fix}, or delete that folder.")
+    return found
+
+
+def differences(there: dict[str, Any], here: dict[str, Any]) -> str:
+    """An indented line for each key that differs."""
+
+    def show(key: str) -> str:
+        old, new = there.get(key), here.get(key)
+        if key in _IN_ROWS and old and new:  # Two hashes would say nothing.
+            return f"their {_IN_ROWS[key]} differ"
+        old, new = (json.dumps(each[key], ensure_ascii=False) if key in each else "not set" for each in (there, here))
+        return f"{old} there, {new} now"
+
+    changed = [key for key in there | here if there.get(key) != here.get(key) or (key in there) != (key in here)]
+    return "".join(f"  {key}: {show(key)}\n" for key in changed)
+
+
+def _write_settings(path: Path, settings: dict[str, Any], inputs: Mapping[str, str]) -> None:
+    """Write config.yaml once. Later, only follow a path that has moved while its fingerprint stayed."""
+    if not path.exists():
+        write_yaml(path, settings)
+        return
+    stored, moved = read_yaml(path), False
+    for key in inputs.keys() & flatten(settings).keys():
+        *sections, last = key.split(".")
+        old, new = stored, settings
+        for section in sections:
+            old, new = old[section], new[section]
+        moved |= old[last] != new[last]
+        old[last] = new[last]
+    if moved:
+        write_yaml(path, stored)
+
+
+class OwnFile(NamedTuple):
+    path: Path
+    name: str
+    source: bytes
+
+    @property
+    def target(self) -> str:
+        """The same class, named so that it is found from any working folder."""
+        return f"{self.path}:{self.name}"
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the code, and not with where it is."""
+        return f"{self.name} in code {hashlib.sha256(self.source).hexdigest()[:16]}"
+
+
+def own_file(key: str, target: str) -> OwnFile | None:
+    """The file that the setting `key` names, read but not run. None for a dotted name."""
+    file, _, name = target.rpartition(":")
+    if not file.endswith(".py"):
+        return None
+    path = user_path(file).absolute()
+    if not path.is_file():
+        raise UserError(f"{key}: there is no file {path}. A relative path starts at the working folder.")
+    return OwnFile(path, name, path.read_bytes())

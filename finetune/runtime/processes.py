@@ -1,0 +1,138 @@
+"""The processes of one launch. Alone, nothing here imports torch or communicates.
+
+Every collective begins with a meeting on the CPU, which a process that has failed attends too. So one process's
+error is raised in all of them, and none is left waiting in a GPU collective.
+"""
+
+import atexit
+import heapq
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from finetune.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+class PeerFailure(UserError):
+    """Another process failed or died."""
+
+
+@cache
+def _host_group() -> Any:
+    import torch.distributed as dist
+    from accelerate import PartialState
+
+    from finetune.runtime.device import default_device
+
+    PartialState(cpu=default_device().type == "cpu")
+    atexit.register(_leave)
+    # A process that takes whole folds may wait days for the others.
+    return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def _leave() -> None:
+    """Join the groups' threads. One that lets go of a tensor while Python shuts down would abort the process."""
+    import torch.distributed as dist
+
+    _host_group.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class Processes:
+    def __init__(self, alone: bool = False) -> None:
+        self.count = 1 if alone else int(os.environ.get("WORLD_SIZE", "1"))
+        self.rank = int(os.environ["RANK"]) if self.count > 1 else 0
+        self.is_main = self.rank == 0
+        if self.count > 1:
+            _host_group()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error in this block is raised in every process."""
+        try:
+            yield
+        except PeerFailure:
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            self.any(failure=f"Process {self.rank} failed: {message}")
+            raise
+        self.wait()
+
+    def any(self, first: bool = False, second: bool = False, failure: str | None = None) -> tuple[bool, bool]:
+        """Whether any process set each flag. It does not wait for the GPU."""
+        if self.count == 1:
+            return first, second
+        import torch
+        import torch.distributed as dist
+
+        flags = torch.tensor([first, second, failure is not None], dtype=torch.int32)
+        try:
+            dist.all_reduce(flags, group=_host_group())
+        except RuntimeError as error:
+            raise PeerFailure(failure or "Another process has died. Run the same command to resume.") from error
+        if flags[2]:
+            message = next(each for each in self._gather(failure) if each)
+            if failure is None:
+                raise PeerFailure(message)
+        return bool(flags[0]), bool(flags[1])
+
+    def wait(self) -> None:
+        self.any()
+
+    def gather(self, value: T) -> list[T]:
+        self.wait()
+        return self._gather(value)
+
+    def broadcast(self, value: T) -> T:
+        """The first process's value."""
+        return self.gather(value if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def _gather(self, value: T) -> list[T]:
+        values = [value] * self.count
+        if self.count > 1:
+            import torch.distributed as dist
+
+            dist.all_gather_object(values, value, group=_host_group())
+        return values
+
+    def add_up(self, tensor: "Tensor") -> None:
+        """In place: accelerate's own `reduce` would copy a gradient as large as the model."""
+        if self.count > 1:
+            import torch.distributed as dist
+
+            self.wait()
+            dist.all_reduce(tensor)
+
+    def copy_from_main(self, tensor: "Tensor") -> None:
+        if self.count > 1:
+            import torch.distributed as dist
+
+            self.wait()
+            dist.broadcast(tensor, 0, group=_host_group() if tensor.is_cpu else None)
+
+    def share(self, rows: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        """This process's rows, which may be none."""
+        return rows if self.count == 1 else rows[owners(costs[rows], self.count) == self.rank]
+
+
+def owners(costs: np.ndarray, workers: int) -> np.ndarray:
+    """Each row's worker. The dearest row left goes to the worker with the least so far."""
+    loads = [(0, worker) for worker in range(workers)]
+    result = np.empty(len(costs), dtype=np.int64)
+    for row in np.argsort(-costs, kind="stable"):
+        load, worker = loads[0]
+        result[row] = worker
+        heapq.heapreplace(loads, (load + int(costs[row]), worker))
+    return result

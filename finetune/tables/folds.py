@@ -1,0 +1,157 @@
+"""Folds that are balanced over all targets, keep groups and duplicates whole, and ignore row order."""
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.data import CrossValidation, Data
+from finetune.errors import UserError
+from finetune.tables.cells import first, quoted
+from finetune.tables.rows import hash_cells, text_keys
+
+_BINS = 10
+# Units that are placed one by one: this many of the most awkward, and this many others.
+_PLACED = 4000
+
+
+def assign_folds(rows: pd.DataFrame, data: Data, cv: CrossValidation, imported: np.ndarray | None = None) -> np.ndarray:
+    """Each row's fold. Rows in fold -1 are always trained on and never scored."""
+    groups = _group_keys(rows, data, cv.group) if cv.group else None
+    if imported is not None or cv.column:
+        folds = _read_folds(rows, data, str(cv.column)) if imported is None else np.asarray(imported, np.int64)
+        if groups is not None and (row := first(_parted(groups, folds))) is not None:
+            raise UserError(
+                f"The imported folds split the group {quoted(str(rows[cv.group].iloc[row]))} of cv.group={cv.group}. "
+                "Import folds that keep each group whole, or unset cv.group."
+            )
+    elif cv.folds == 0:
+        return np.full(len(rows), -1)
+    else:
+        folds = _make_folds(rows, data, cv, groups)
+    _check_training_rows(rows, data, folds)
+    return folds
+
+
+def unit_codes(rows: pd.DataFrame, data: Data, group: str | None) -> np.ndarray:
+    """From 0, the same for rows that belong together: a group or, without groups, a set of duplicate texts."""
+    return np.unique(_group_keys(rows, data, group) if group else text_keys(rows, data), return_inverse=True)[1]
+
+
+def parted_duplicates(rows: pd.DataFrame, data: Data, folds: np.ndarray) -> int:
+    """How many rows have the same text as a row in another fold."""
+    return int(_parted(text_keys(rows, data), np.asarray(folds)).sum())
+
+
+def _parted(keys: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    return pd.Series(folds).groupby(keys).transform("nunique").to_numpy() > 1
+
+
+def _group_keys(rows: pd.DataFrame, data: Data, name: str) -> np.ndarray:
+    if (row := first(rows[name].isna() | (rows[name].astype("str").str.strip() == ""))) is not None:
+        raise UserError(
+            f'cv.group: "{name}" is empty in the row with id {quoted(rows[data.id_column].iloc[row])}. '
+            "Give every row a group, also where a spreadsheet has merged cells."
+        )
+    return hash_cells(rows[name])
+
+
+def _read_folds(rows: pd.DataFrame, data: Data, name: str) -> np.ndarray:
+    folds = pd.to_numeric(rows[name], errors="coerce").to_numpy(float, na_value=np.nan)
+    if (row := first(~((folds >= -1) & (folds < 2**31) & (folds == folds.round())))) is not None:
+        raise UserError(
+            f'cv.column: "{name}" is {quoted(str(rows[name].iloc[row]))} in the row with id '
+            f"{quoted(rows[data.id_column].iloc[row])}. A fold is a whole number from 0, or -1 to always train on "
+            "the row. To keep rows with the same value together, use cv.group."
+        )
+    return folds.astype(np.int64)
+
+
+def _check_training_rows(rows: pd.DataFrame, data: Data, folds: np.ndarray) -> None:
+    if (folds < 0).all():
+        raise UserError("Every imported fold is -1, so no row would be scored. To train on all rows, set cv.folds=0.")
+    for name in data.targets:
+        labelled = np.unique(folds[rows[name].notna().to_numpy()])
+        if len(labelled) == 1 and labelled[0] >= 0:
+            raise UserError(
+                f'Every label of "{name}" is in fold {labelled[0]}, whose model would have none to learn from. '
+                "Label rows in other folds too, or change the folds."
+            )
+
+
+def _make_folds(rows: pd.DataFrame, data: Data, cv: CrossValidation, groups: np.ndarray | None) -> np.ndarray:
+    """A unit is a group or a set of duplicates. Everything here is put in an order that the content alone decides."""
+    if cv.folds == 1:
+        raise UserError("cv.folds=1 leaves no rows to train on. Use 2 or more, or 0 to train one model on all rows.")
+    keys = text_keys(rows, data) if groups is None else groups
+    distinct, units = np.unique(keys, return_inverse=True)
+    if len(distinct) < cv.folds:
+        kind = "different texts" if groups is None else f'groups in "{cv.group}"'
+        fewer = f"cv.folds={len(distinct)} or fewer" if len(distinct) > 1 else "cv.folds=0 to train on all rows"
+        raise UserError(f"cv.folds is {cv.folds}, but there are only {len(distinct)} {kind}. Set {fewer}.")
+    if groups is None and data.id:
+        # Named by its ids, a unit keeps its fold when a template brings in more columns.
+        distinct = np.full(len(distinct), np.iinfo(np.uint64).max)
+        np.minimum.at(distinct, units, hash_cells(rows[data.id]))
+    draws = _shuffled(distinct, cv.seed)
+    units = np.argsort(np.argsort(draws))[units]
+    labels = rows[sorted(data.targets)].to_numpy(float)
+    order = np.lexsort((*labels.T, units))  # Even sums of floats must not depend on row order.
+    return _balance(units[order], labels[order], cv.folds)[units]
+
+
+def _shuffled(keys: np.ndarray, seed: int) -> np.ndarray:
+    """SplitMix64's mixing of keys and seed. NumPy's own generators may change between versions."""
+    keys = keys + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    return keys
+
+
+def _balance(units: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    """Each unit's fold, such that folds are alike in size, and in each target's mean and histogram.
+
+    Large units and rare labels go first, each to the fold that lacks most of what it brings. In a big table most
+    units are simply dealt out beforehand, and those placed one by one make up for the chance differences.
+    """
+    sizes = np.bincount(units)
+    bins = [_bins(column) for column in labels.T]
+    rarest = np.full(len(sizes), len(units))
+    for codes in bins:
+        np.minimum.at(rarest, units, np.bincount(codes)[codes])
+    # Ordering by powers of two leaves the seed some say.
+    order = np.lexsort((np.frexp(rarest)[1], -np.frexp(sizes)[1]))
+    chosen = (np.arange(len(order)) < max(_PLACED, count)) | (order < _PLACED)
+    placed, dealt = order[chosen], order[~chosen]
+    folds = np.empty(len(sizes), np.int64)
+    folds[dealt] = np.arange(len(dealt)) % count
+    folds[placed] = count + np.arange(len(placed))
+    profiles = _profiles(folds[units], count + len(placed), labels, bins)
+    loads, filled = profiles[:count], np.bincount(folds[dealt], sizes[dealt], count)
+    for unit, profile in zip(placed, profiles[count:], strict=True):
+        # Only a fold near the smallest may grow, which keeps sizes even and leaves no fold empty.
+        allowed = filled <= filled.min() + (sizes[unit] // 2 if filled.all() else 0)
+        folds[unit] = fold = np.where(allowed, (loads * profile).sum(1).round(6), np.inf).argmin()
+        loads[fold] += profile
+        filled[fold] += sizes[unit]
+    return folds
+
+
+def _bins(column: np.ndarray) -> np.ndarray:
+    """A target's classes, or its deciles if it has many values. Empty cells have a bin of their own."""
+    known = np.sort(column[~np.isnan(column)])
+    edges = np.unique(known)
+    if len(edges) > 2 * _BINS:
+        edges = known[len(known) * np.arange(1, _BINS) // _BINS]
+    return np.where(np.isnan(column), len(edges) + 1, np.searchsorted(edges, column))
+
+
+def _profiles(owners: np.ndarray, count: int, labels: np.ndarray, bins: list[np.ndarray]) -> np.ndarray:
+    """[count, traits]: what each owner's rows add up to, with every trait on a like scale."""
+    traits = []
+    for column, codes in zip(labels.T, bins, strict=True):
+        shares = np.bincount(codes) / len(codes)
+        histograms = np.bincount(owners * len(shares) + codes, minlength=count * len(shares)).reshape(count, -1)
+        excess = histograms - histograms.sum(1, keepdims=True) * shares
+        traits.append(excess[:, shares > 0] / np.sqrt(shares[shares > 0]))
+        standard = np.nan_to_num((column - np.nanmean(column)) / (np.nanstd(column) or 1))
+        traits.append(3 * np.bincount(owners, standard, count)[:, None])  # The mean counts as much as ten bins.
+    return np.hstack([np.zeros((count, 0)), *traits])

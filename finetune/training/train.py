@@ -1,0 +1,209 @@
+"""`finetune train`: from settings to a finished run."""
+
+import gc
+import math
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from finetune.config.training import TrainConfig
+from finetune.console import say
+from finetune.errors import UserError
+from finetune.launch import Stopped, deferred_stop
+from finetune.runs.files import fold_of, read_json, reading, remove_leftovers, write_json, write_text
+from finetune.runs.results import peak_memory, show_results, write_results
+from finetune.runs.run import Run
+from finetune.runtime.processes import Processes
+from finetune.training.progress import check_available
+from finetune.training.teachers import Split, Tables, label_pool
+
+if TYPE_CHECKING:
+    from finetune.training.job import Job
+
+OnFold = Callable[[int, float], None]
+
+PREDICTIONS, SUMMARY = "predictions.safetensors", "summary.json"
+CHECKPOINTS = "checkpoints"
+
+
+def train(config: TrainConfig, on_fold: OnFold | None = None) -> Run | None:
+    """Train whichever models the run still lacks. A dry run returns None.
+
+    `on_fold(fold, score)` is called for each fold as it is found or finished, and may raise to end the run there.
+    """
+    processes = Processes()
+    with processes.together():
+        check_available(config.tracking)
+        tables = Tables(config)
+        from finetune.training.job import Job  # torch loads only now, once the tables are known to be sound.
+
+        job = Job(tables)
+        job.describe()
+        if config.dry_run:
+            from finetune.training.estimate import dry_run
+
+            dry_run(job, processes)
+            return None
+        run = tables.open_run()
+    try:
+        with processes.together():
+            _train_models(job, run, processes, on_fold)
+    finally:
+        _free_memory()
+    if processes.is_main:
+        show_results(run)
+    return run
+
+
+def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | None) -> None:
+    chosen = job.tables.chosen
+    by_folds = job.config.train.parallel == "folds" and processes.count > 1
+
+    def finish(splits: list[Split]) -> None:
+        """Bring the run's results up to date, and pass on the scores of `splits`."""
+        if processes.is_main:
+            for split in splits:
+                checkpoint_path(run, split.name).unlink(missing_ok=True)
+            collect(run, selected_on_validation=job.tables.selects_on_validation)
+        for split in splits if on_fold else ():
+            score = processes.broadcast(processes.is_main and read_json(run.path / split.name / SUMMARY)["score"])
+            if on_fold and len(split.validation):
+                on_fold(fold_of(split.name), math.nan if score is None else score)
+
+    def missing(splits: list[Split]) -> list[Split]:
+        names = processes.broadcast([split.name for split in splits if not (run.path / split.name).exists()])
+        return [split for split in splits if split.name in names]
+
+    with ExitStack() as locks:
+        pending = missing(chosen)
+        for split in pending if processes.is_main else ():
+            locks.enter_context(run.lock(split.name))
+        pending = missing(pending)  # Another process may have finished one before we held its lock.
+        if done := [split for split in chosen if all(split is not each for each in pending)]:
+            say(f"Already trained: {', '.join(split.name for split in done)}.")
+            finish(done)
+        if by_folds:
+            with _stop_marker(run, processes) as marker:
+                _train_in_turn(job, run, pending[processes.rank :: processes.count], Processes(alone=True), marker)
+            finish(pending)
+        else:
+            _train_in_turn(job, run, pending, processes, None, finish)
+    if processes.is_main and run.complete:
+        with suppress(OSError):
+            remove_leftovers(run.path / CHECKPOINTS)
+            (run.path / CHECKPOINTS).rmdir()
+
+
+def _train_in_turn(
+    job: "Job",
+    run: Run,
+    splits: list[Split],
+    processes: Processes,
+    marker: Path | None,
+    finish: Callable[[list[Split]], None] | None = None,
+) -> None:
+    from finetune.training.loop import train_model
+
+    pool_labels = {}
+    if job.tables.teachers and splits:
+        names = [split.name for split in splits]
+        pool_labels = processes.broadcast(
+            label_pool(job.tables.teachers, job.config, names) if processes.is_main else {}
+        )
+    engine = None
+    for index, split in enumerate(splits):
+        if engine and job.tables.start:
+            engine = None
+            _free_memory()
+        if engine is None:
+            engine = job.engine(splits[index:], processes)
+            paths = f" Fast paths: {', '.join(engine.fast_paths)}." if engine.fast_paths else ""
+            say(f"Token budget: {engine.gradients.budget:,}.{paths}")
+        train_model(job, engine, run, split, pool_labels.get(split.name), marker)
+        if finish:
+            finish([split])
+
+
+@contextmanager
+def _stop_marker(run: Run, processes: Processes) -> Iterator[Path]:
+    """Processes that take whole folds do not talk, so one that fails or stops tells the others through a file."""
+    token = processes.broadcast(uuid.uuid4().hex)
+    proof, marker = run.path / ".locks" / f"{token}.shared", run.path / ".locks" / f"{token}.stop"
+    if processes.is_main:
+        write_text(proof, "")
+    processes.wait()
+    os.listdir(proof.parent)  # noqa: PTH208 (a network disk's cache of the folder is refreshed by listing it)
+    if not all(processes.gather(proof.exists())):
+        raise UserError(f"train.parallel=folds needs {run} on a disk that all machines share. Move it, or use steps.")
+    stopped = False
+    try:
+        yield marker
+    except Stopped:
+        stopped = True
+        marker.touch()
+    except Exception:
+        marker.touch()
+        raise
+    # A process with no folds left must outlive a signal, or the launcher would kill the others before they save.
+    with deferred_stop():
+        if processes.any(stopped)[0]:  # Raises another process's error, if that is why this one stopped.
+            raise Stopped
+
+
+def _free_memory() -> None:
+    import torch
+
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def disk_needed(config: TrainConfig) -> int:
+    """Bytes that the finished run's models take."""
+    from finetune.model.backbones.source import BackboneSource
+    from finetune.training.estimate import model_bytes
+
+    models = config.cv.folds + config.cv.full_fits if config.cv.only is None else len(config.cv.only)
+    return max(1, models) * model_bytes(config, BackboneSource(config.model.backbone))
+
+
+def checkpoint_path(run: Run, name: str) -> Path:
+    return run.path / CHECKPOINTS / f"{name}.safetensors"
+
+
+def write_outputs(folder: Path, predictions: dict[str, np.ndarray], summary: dict[str, Any]) -> None:
+    """`predictions` may hold "validation", for the fold's rows in input order, and "test"."""
+    save_file({name: np.ascontiguousarray(each) for name, each in predictions.items()}, folder / PREDICTIONS)
+    write_json(folder / SUMMARY, {"peak_memory": peak_memory(), **summary})
+
+
+def collect(run: Run, **extra: Any) -> None:
+    """Write the run's results from the models that are in so far, whichever process trained them."""
+    with run.lock("results", wait=True):
+        names = [name for name in run.model_names if (run.path / name).exists()]
+        folds = run.rows["fold"].to_numpy()
+        oof, tests = np.full((len(folds), len(run.data.targets)), np.nan), []
+        for name in names:
+            with reading(run.path / name / PREDICTIONS):
+                predictions = load_file(run.path / name / PREDICTIONS)
+            if "validation" in predictions:
+                oof[folds == fold_of(name)] = predictions["validation"]
+            if "test" in predictions and name in run.predicting_models:
+                tests.append(predictions["test"])
+        models = {name: read_json(run.path / name / SUMMARY) for name in names}
+        write_results(
+            run,
+            oof if any(name.startswith("fold-") for name in names) else None,
+            np.mean(tests, axis=0) if tests else None,
+            complete=names == run.model_names,
+            seconds=sum(each["seconds"] for each in models.values()),
+            peak_memory=max((each["peak_memory"] for each in models.values()), default=0),
+            models=models,
+            **extra,
+        )
