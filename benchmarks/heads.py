@@ -34,7 +34,7 @@ def pooling_costs(case: Case) -> dict[str, float]:
 def _seconds(work: Workload, choice: str) -> float:
     config, device = copy.copy(work.config), work.compute.device
     config.pooling = compose("train", choice.split(), train="any.csv", text="text", targets="score").pooling
-    head = new_head(config, work.source).to(device)
+    head = new_head(config, work.source, len(config.data.targets)).to(device)
     optimizer = torch.optim.AdamW(head.parameters(), fused=True)
     batches = work.sample.shuffled
     batcher = make_batcher(work.rows.iloc[batches.ravel()], config, work.source, head.unit, work.case.max_length)

@@ -12,6 +12,7 @@ from finetune.fast.paths import speed_up
 from finetune.inference.passes import run_passes
 from finetune.model.regressor import Regressor
 from finetune.runtime.processes import Processes
+from finetune.tasks import Task
 from finetune.training.engine import Engine, Labels
 
 
@@ -26,7 +27,9 @@ def training(work: Workload) -> Ready:
     """The fast paths are those that a whole run on this table would choose."""
     config, batcher = work.config, work.batcher
     planned = int(batcher.costs.sum()) * config.train.epochs * max(config.cv.folds - 1, 1)
-    engine = Engine(config, work.source, batcher, work.compute, Processes(alone=True), planned)
+    engine = Engine(
+        config, Task(config.data.targets), work.source, batcher, work.compute, Processes(alone=True), planned
+    )
     engine.begin(Labels(np.arange(len(work.rows)), work.labels, np.ones(len(work.rows)), batcher.features), (0,))
     indices, adversarial = count(), config.train.awp.rate > 0
 
@@ -42,8 +45,8 @@ def training(work: Workload) -> Ready:
 def prediction(work: Workload) -> Ready:
     """The fast paths are those that every fold's model would get for this table."""
     config, compute = work.config, work.compute
-    regressor = Regressor(config, work.source, compute, training=False)
-    budget = compute.inference_budget(work.source)
+    regressor = Regressor(config, work.source, compute, len(config.data.targets), training=False)
+    budget = compute.inference_budget(work.source.width)
     paths = speed_up(regressor.backbone, compute, int(work.batcher.costs.sum()) * max(config.cv.folds, 1))
 
     def run(batches: np.ndarray) -> None:

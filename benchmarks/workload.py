@@ -44,7 +44,7 @@ class Workload:
         self.compute = Compute(config.train.precision, config.fast)
         self.rows = load_rows(config.data.train, config.data, labels="required")
         self.labels = self.rows[config.data.targets].to_numpy(float)
-        unit = new_head(config, self.source).unit
+        unit = new_head(config, self.source, len(config.data.targets)).unit
         self.batcher = make_batcher(self.rows, config, self.source, unit, case.max_length)
         self.lengths = self.batcher.encoded.lengths
         self.sample = sample(self.lengths, config.train.batch_size, case.steps)

@@ -15,13 +15,13 @@ from typing import Any
 from finetune import __version__
 from finetune.commands import SHIPPED
 from finetune.config.outputs import ExportConfig
-from finetune.console import is_main_process, say, size
+from finetune.console import say, size
 from finetune.errors import UserError, user_path
-from finetune.runs.files import atomic_folder, is_run, reading, write_json, write_text, write_yaml
+from finetune.launch import is_main_process
+from finetune.runs.files import atomic_folder, is_run, write_json, write_text, write_yaml
+from finetune.runs.formats import FORMAT
 from finetune.runs.identity import safe_name
 from finetune.runs.run import Run, needed_runs
-
-_WEIGHTS = ("backbone", "adapter", "tokenizer", "head.safetensors", "model.json")
 
 _INSTRUCTIONS = """\
 import subprocess, sys
@@ -81,7 +81,7 @@ def _already_there(run: Run, out: Path, half: bool) -> bool:
 
 class _Bundle:
     def __init__(self, folder: Path, runs: list[Run], half: bool) -> None:
-        self.half = half
+        self.root, self.half = folder, half
         places = [folder / "members" / f"{place}-{safe_name(run.path.name)}" for place, run in enumerate(runs[1:])]
         self.folders = {run.path.resolve(): place for run, place in zip(runs, [folder, *places], strict=True)}
         self.bases: dict[str, Path] = {}
@@ -93,15 +93,13 @@ class _Bundle:
         folder.mkdir(parents=True, exist_ok=True)
         exported: dict[str, Any] = {"fingerprint": run.fingerprint, "half": self.half}
         config = run.config | {"data": run.config["data"] | dict.fromkeys(("train", "test", "join"))}
-        if run.kind != "rescore":
-            self._copy_models(run, folder)
-        if run.kind == "probe":
-            from finetune.probes.frozen import save_base
-
-            save_base(run, folder, self.half)
+        for model in run.predicting_models if run.traits.parts else ():
+            self._copy_model(run, model, folder)
+        bases = zip(run.bases(), run.base_fingerprints, strict=False)
+        exported["bases"] = [os.path.relpath(self._base(*each), folder) for each in bases]
         if run.kind == "train":
-            if config["adapter"]["kind"] != "none":
-                exported["base"] = os.path.relpath(self._base(run, folder / "base"), folder)
+            adapter = config["adapter"]["kind"]
+            self.libraries |= {*["peft"] * (adapter != "none"), *["bitsandbytes"] * (adapter == "qlora")}
             if target := self._copy_code(config["pooling"]["_target_"], folder):
                 exported["code"], config["pooling"] = True, config["pooling"] | {"_target_": target}
         sources = {
@@ -109,36 +107,33 @@ class _Bundle:
         }
         for role, index in run.needs():
             sources[role][index]["path"] = os.path.relpath(self.folders[run.source(role, index).path.resolve()], folder)
+        changes = {"format": FORMAT, "task": run.task.stored(), "sources": sources, "exported": exported}
         write_yaml(folder / "config.yaml", config)
         write_json(folder / "metrics.json", run.metrics)
-        write_json(folder / "run.json", run.manifest | {"sources": sources, "exported": exported})
+        write_json(folder / "run.json", run.manifest | changes)
 
-    def _copy_models(self, run: Run, folder: Path) -> None:
-        for model in run.predicting_models:
-            with reading(run.path / model):
-                parts = [part for part in (run.path / model).iterdir() if part.name in _WEIGHTS]
-            if len(parts) < (2 if run.kind == "train" else 1):
-                raise UserError(f"{run} has lost some weights of {model}. Restore them, or make the run again.")
-            (folder / model).mkdir()
-            for part in parts:
-                if part.name == "backbone" and self.half:
-                    from finetune.model.backbones.source import BackboneSource, save_copy
+    def _copy_model(self, run: Run, model: str, folder: Path) -> None:
+        whole = (each for each in run.traits.parts if all((run.path / model / part).exists() for part in each))
+        if (parts := next(whole, None)) is None:
+            raise UserError(f"{run} has lost some weights of {model}. Restore them, or make the run again.")
+        for part in (run.path / model / name for name in parts):
+            if part.name == "backbone" and self.half:
+                self._save_backbone(part, folder / model / part.name)
+                continue
+            for file in (each for each in (part, *part.rglob("*")) if each.is_file()):
+                _copy(file, folder / file.relative_to(run.path))
 
-                    save_copy(BackboneSource(part), folder / model / part.name, half=True)
-                elif part.is_dir():
-                    for file in (each for each in part.rglob("*") if each.is_file()):
-                        _copy(file, folder / file.relative_to(run.path))
-                else:
-                    _copy(part, folder / model / part.name)
+    def _base(self, name: str, fingerprint: str) -> Path:
+        """Runs on the same backbone share one copy."""
+        if fingerprint not in self.bases:
+            self.bases[fingerprint] = self.root / f"base-{len(self.bases)}"
+            self._save_backbone(name, self.bases[fingerprint])
+        return self.bases[fingerprint]
 
-    def _base(self, run: Run, folder: Path) -> Path:
-        from finetune.training.fine_tuned import save_base
+    def _save_backbone(self, name: str | Path, folder: Path) -> None:
+        from finetune.model.backbones.source import BackboneSource, save_copy
 
-        self.libraries |= {"peft", *(["bitsandbytes"] if run.config["adapter"]["kind"] == "qlora" else [])}
-        if (backbone := run.manifest["made_from"]["model.backbone"]) not in self.bases:
-            save_base(run, folder, self.half)
-            self.bases[backbone] = folder
-        return self.bases[backbone]
+        save_copy(BackboneSource(name), folder, self.half)
 
     def _copy_code(self, target: str, folder: Path) -> str | None:
         """Bring the file of a user's pooling class along, without running it. Returns its new `_target_`."""

@@ -15,8 +15,9 @@ from typing import Any
 
 from finetune import __version__
 from finetune.commands import COMMANDS, Command, find_command
-from finetune.console import is_main_process, printable, say
+from finetune.console import printable, say
 from finetune.errors import UserError
+from finetune.launch import is_main_process, rank
 
 # Even asking whether a path exists raises these.
 _BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG)
@@ -48,8 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _fail(message: str) -> int:
     # Under a launcher, the rank that fails first ends the others, so each must speak for itself.
-    rank = "" if is_main_process() else f" in process {os.environ['RANK']}"
-    print(printable(f"Error{rank}: {message}"), file=sys.stderr)
+    where = "" if is_main_process() else f" in process {rank()}"
+    print(printable(f"Error{where}: {message}"), file=sys.stderr)
     return 1
 
 

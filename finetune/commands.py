@@ -1,4 +1,4 @@
-"""The commands: what each is called, which settings it takes and which function does its work."""
+"""The commands, with their settings and functions, and the kinds of run that they make."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -108,3 +108,37 @@ def find_command(name: str) -> Command:
     if name not in COMMANDS:
         raise UserError(f'There is no command "{name}". {suggest(name, COMMANDS)}')
     return COMMANDS[name]
+
+
+@dataclass(frozen=True)
+class RunKind:
+    # An import path inside the package. Another program's run has no predictor.
+    predictor_path: str | None = None
+    # The role of the runs that it predicts through.
+    through: str | None = None
+    # What an export takes from each model's folder: the first of these sets that it holds.
+    parts: tuple[tuple[str, ...], ...] = ()
+    # Settings -> the backbones that it needs and holds no copy of.
+    bases: Callable[[Mapping[str, Any]], list[str]] = lambda config: []
+
+    @property
+    def predictor(self) -> Callable[..., Any]:
+        return resolve_name(f"finetune.{self.predictor_path}")
+
+
+_COMBINED = RunKind("ensemble.combiner:EnsemblePredictor", "members", (("model.json",),))
+
+RUN_KINDS = {
+    "train": RunKind(
+        "training.fine_tuned:FineTunedPredictor",
+        parts=(("backbone", "head.safetensors"), ("adapter", "tokenizer", "head.safetensors")),
+        bases=lambda config: [config["model"]["backbone"]] * (config["adapter"]["kind"] != "none"),
+    ),
+    "rescore": RunKind("training.fine_tuned:FineTunedPredictor", "source"),
+    "probe": RunKind(
+        "probes.frozen:ProbePredictor", parts=(("head.safetensors",),), bases=lambda config: config["model"]["backbone"]
+    ),
+    "blend": _COMBINED,
+    "stack": _COMBINED,
+    "foreign": RunKind(),
+}

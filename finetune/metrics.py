@@ -3,17 +3,18 @@
 Every metric is a function of sums over rows, so that the report can resample rows with one matrix product.
 """
 
-from collections.abc import Sequence
-from typing import Any, TypedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
 from finetune.errors import UserError
 
-REGRESSION = ("mcrmse", "rmse", "mae", "pearson", "spearman")
-CLASSIFICATION = ("log_loss", "accuracy")
 MOST_LEVELS = 101
 SMALLEST_PROBABILITY = 1e-15
+
+Terms = Callable[[np.ndarray, np.ndarray], list[np.ndarray]]
 
 
 class Thresholds(TypedDict):
@@ -23,158 +24,185 @@ class Thresholds(TypedDict):
     cuts: list[float]
 
 
-def higher_is_better(name: str) -> bool:
-    return name in ("pearson", "spearman", "qwk", "accuracy")
+@dataclass(frozen=True)
+class Metric:
+    """Get one from a run's `Task`, which settles `one_choice` from the training labels."""
+
+    name: str
+    # (truth, predictions) -> what is summed over the rows. Their means, [..., terms] -> a column's score.
+    terms: Terms
+    reduce: Callable[[np.ndarray], np.ndarray]
+    higher_is_better: bool = False
+    # Grades are predictions cut at thresholds. Choices are labels of 0 or 1, against probabilities.
+    scores: Literal["numbers", "grades", "choices"] = "numbers"
+    # Whether the columns' sums are added up before the score is taken, in place of a mean of the columns' scores.
+    pooled: bool = False
+    # Ranks, grades and hits change in jumps, so a small step in a blend's weights shows only noise. This is climbed.
+    stand_in: str | None = None
+    # Whether the columns are the classes of one choice, or each a choice of its own.
+    one_choice: bool = False
+
+    @property
+    def smooth(self) -> "Metric":
+        return self.other(self.stand_in or self.name)
+
+    def other(self, name: str) -> "Metric":
+        return replace(METRICS[name], one_choice=self.one_choice)
+
+    def as_loss(self, score: Any) -> Any:
+        """A score, or an array of them, turned so that lower is better. An undefined one is the worst."""
+        score = np.asarray(score, float)
+        return np.where(np.isnan(score), np.inf, -score if self.higher_is_better else score)[()]
+
+    def check_labels(self, truth: np.ndarray, targets: Sequence[str]) -> None:
+        """Refuse labels that the metric is not defined for."""
+        for target, column in zip(targets, truth.T, strict=True):
+            levels = np.unique(column[~np.isnan(column)])
+            if self.scores == "choices" and len(others := np.setdiff1d(levels, [0, 1])):
+                raise UserError(
+                    f'metric={self.name} needs labels of 0 or 1, but "{target}" holds {others[0]:g}. '
+                    "Give each class a 0/1 column, or choose another metric."
+                )
+            if self.scores == "grades" and len(levels) > MOST_LEVELS:
+                raise UserError(
+                    f'metric={self.name} needs grades, at most {MOST_LEVELS} different ones, but "{target}" holds '
+                    f"{len(levels):,} different values. Round the labels, or choose another metric."
+                )
+
+    def fit(self, truth: np.ndarray, predictions: np.ndarray) -> list[Thresholds] | None:
+        """Each target's best thresholds on these rows, where the metric scores grades."""
+        pairs = zip(truth.T, predictions.T, strict=True)
+        return [fit_thresholds(*pair) for pair in pairs] if self.scores == "grades" else None
+
+    def seen(
+        self, truth: np.ndarray, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None
+    ) -> np.ndarray:
+        """Predictions as the metric sees them. Grades are cut at `thresholds`, or are the nearest in `truth`."""
+        if self.scores != "grades":
+            return predictions
+        chosen = thresholds or [halfway_thresholds(column) for column in truth.T]
+        return np.column_stack([apply_thresholds(*pair) for pair in zip(chosen, predictions.T, strict=True)])
+
+    def decide(self, truth: np.ndarray, predictions: np.ndarray, folds: np.ndarray) -> np.ndarray:
+        """Out-of-fold predictions as the metric sees them: grades are cut at thresholds fitted on the other folds."""
+        if self.scores != "grades":
+            return predictions
+        grades = np.empty(predictions.shape)
+        for fold in np.unique(folds):
+            held = folds == fold
+            fitted = self.fit(truth[~held], predictions[~held]) if not held.all() else None
+            grades[held] = self.seen(truth, predictions[held], fitted)
+        return grades
+
+    def score(
+        self, truth: np.ndarray, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None
+    ) -> float:
+        return self.score_decided(truth, self.seen(truth, predictions, thresholds))
+
+    def score_decided(self, truth: np.ndarray, decided: np.ndarray) -> float:
+        """The score of some rows, whose grades were settled on the whole table."""
+        return float(self.from_sums(self.row_terms(truth, decided).sum(0)))
+
+    def per_target(self, truth: np.ndarray, decided: np.ndarray) -> np.ndarray:
+        return self._by_column(replace(self, one_choice=False).row_terms(truth, decided).sum(0))
+
+    def row_terms(self, truth: np.ndarray, decided: np.ndarray) -> np.ndarray:
+        """[rows, columns, terms], whose sums over any rows `from_sums` turns into a score. Term 0 counts labels."""
+        truth, decided = np.asarray(truth, float), np.asarray(decided, float)
+        known = ~np.isnan(truth)
+        if self.scores != "choices":
+            terms = self.terms(truth, decided)
+        elif self.one_choice:
+            known, terms = known.all(1, keepdims=True), self.terms(truth[:, None], decided[:, None])
+        else:
+            terms = self.terms(truth[..., None], decided[..., None])
+        return np.stack([known, *(np.where(known, term, 0) for term in terms)], axis=-1)
+
+    def from_sums(self, sums: np.ndarray) -> np.ndarray:
+        """[..., columns, terms] -> [...]: the mean over the columns that have labels."""
+        if self.pooled:
+            sums = sums.sum(-2, keepdims=True)
+        labelled = sums[..., 0] > 0
+        with np.errstate(invalid="ignore"):
+            return np.where(labelled, self._by_column(sums), 0).sum(-1) / labelled.sum(-1)
+
+    def _by_column(self, sums: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return self.reduce(sums[..., 1:] / sums[..., :1])
 
 
-def as_loss(name: str, score: Any) -> Any:
-    """A score, or an array of them, turned so that lower is better. An undefined one is the worst."""
-    score = np.asarray(score, float)
-    return np.where(np.isnan(score), np.inf, -score if higher_is_better(name) else score)[()]
+def squared_errors(truth: np.ndarray, predictions: np.ndarray) -> list[np.ndarray]:
+    return [(predictions - truth) ** 2]
 
 
-def check_labels(name: str, truth: np.ndarray, targets: Sequence[str]) -> None:
-    """Refuse labels that the metric is not defined for."""
-    for target, column in zip(targets, truth.T, strict=True):
-        levels = np.unique(column[~np.isnan(column)])
-        if name in CLASSIFICATION and len(others := np.setdiff1d(levels, [0, 1])):
-            raise UserError(
-                f'metric={name} needs labels of 0 or 1, but "{target}" holds {others[0]:g}. '
-                "Give each class a 0/1 column, or choose another metric."
-            )
-        if name == "qwk" and len(levels) > MOST_LEVELS:
-            raise UserError(
-                f'metric=qwk needs grades, at most {MOST_LEVELS} different ones, but "{target}" holds '
-                f"{len(levels):,} different values. Round the labels, or choose another metric."
-            )
+def absolute_errors(truth: np.ndarray, predictions: np.ndarray) -> list[np.ndarray]:
+    return [np.abs(predictions - truth)]
 
 
-def exclusive(truth: np.ndarray) -> bool:
-    """Whether the targets are classes of one choice: several 0/1 columns with at most one 1 in a row."""
-    known = np.nan_to_num(truth)
-    return truth.shape[1] > 1 and bool(((known == 0) | (known == 1)).all() and (known.sum(1) <= 1).all())
-
-
-def score(
-    name: str, truth: np.ndarray, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None
-) -> float:
-    """For qwk, predictions become grades at `thresholds`, or else go to the nearest grade in `truth`."""
-    if name == "qwk":
-        predictions = _grades(truth, predictions, thresholds)
-    return score_decided(name, truth, predictions, exclusive(truth) if name in CLASSIFICATION else False)
-
-
-def per_target(
-    name: str, truth: np.ndarray, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None
-) -> np.ndarray:
-    if name == "qwk":
-        predictions = _grades(truth, predictions, thresholds)
-    return _by_column(name, row_terms(name, truth, predictions, False).sum(0))
-
-
-def decide(name: str, truth: np.ndarray, predictions: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """Out-of-fold predictions as the metric sees them: for qwk, grades by thresholds fitted on the other folds."""
-    if name != "qwk":
-        return predictions
-    grades = np.empty(predictions.shape)
-    for fold in np.unique(folds):
-        held = folds == fold
-        fitted = fit_all_thresholds(truth[~held], predictions[~held]) if not held.all() else None
-        grades[held] = _grades(truth, predictions[held], fitted)
-    return grades
-
-
-def baseline(name: str, truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """For each row, the mean label of the rows outside its fold; for qwk, the grade nearest to that."""
-    numbers, codes = np.unique(folds, return_inverse=True)
-    cells = np.stack([np.nan_to_num(truth), ~np.isnan(truth)], axis=-1)
-    inside = np.zeros((len(numbers), *cells.shape[1:]))
-    np.add.at(inside, codes, cells)
-    outside = inside.sum(0) - inside
-    with np.errstate(invalid="ignore"):
-        means = (outside[..., 0] / outside[..., 1])[codes]
-    return _grades(truth, means, None) if name == "qwk" else means
-
-
-def score_decided(name: str, truth: np.ndarray, decided: np.ndarray, one_choice: bool) -> float:
-    """The score of some rows, where grades and `exclusive` were settled on the whole table."""
-    return float(from_sums(name, row_terms(name, truth, decided, one_choice).sum(0)))
-
-
-def summarise(
-    name: str, truth: np.ndarray, predictions: np.ndarray, folds: np.ndarray, targets: Sequence[str]
-) -> dict[str, Any]:
-    """The scores of out-of-fold predictions. Rows in fold -1, and rows not predicted yet, are not scored."""
-    scored = (folds >= 0) & ~np.isnan(predictions).any(1)
-    one_choice = exclusive(truth)
-    means = baseline(name, truth, folds)[scored]
-    truth, predictions, folds = truth[scored], predictions[scored], folds[scored]
-    decided = decide(name, truth, predictions, folds)
-    by_target = _by_column(name, row_terms(name, truth, decided, False).sum(0))
-    others = CLASSIFICATION if name in CLASSIFICATION else REGRESSION
-    summary = {
-        "cv": score_decided(name, truth, decided, one_choice),
-        "folds": {
-            str(fold): score_decided(name, truth[folds == fold], decided[folds == fold], one_choice)
-            for fold in np.unique(folds)
-        },
-        "targets": dict(zip(targets, by_target.tolist(), strict=True)),
-        "baseline": score_decided(name, truth, means, one_choice),
-        "others": {other: score_decided(other, truth, predictions, one_choice) for other in others if other != name},
-    }
-    if name == "qwk":
-        summary["thresholds"] = fit_all_thresholds(truth, predictions)
-    return summary
-
-
-def row_terms(name: str, truth: np.ndarray, decided: np.ndarray, one_choice: bool) -> np.ndarray:
-    """[rows, columns, terms], whose sums over any rows `from_sums` turns into a score. Term 0 counts labels."""
-    truth, decided = np.asarray(truth, float), np.asarray(decided, float)
+def cross_products(truth: np.ndarray, predictions: np.ndarray, origin: np.ndarray | None = None) -> list[np.ndarray]:
+    # Shifting by one of the values keeps the squares small, and a constant's variance exactly zero.
     known = ~np.isnan(truth)
-    if name in CLASSIFICATION and one_choice:
-        known, terms = known.all(1, keepdims=True), [_choice_term(name, truth, decided)[:, None]]
-    elif name in CLASSIFICATION:
-        terms = [_choice_term(name, truth.reshape(-1, 1), decided.reshape(-1, 1)).reshape(truth.shape)]
-    elif name in ("mcrmse", "rmse"):
-        terms = [(decided - truth) ** 2]
-    elif name == "mae":
-        terms = [np.abs(decided - truth)]
-    else:
-        if name == "spearman":
-            truth, decided = _ranks(truth, known), _ranks(decided, known)
-        # Shifting by one of the values keeps the squares small, and a constant's variance exactly zero.
-        x, y = truth - _first(truth, known), decided - _first(truth if name == "qwk" else decided, known)
-        terms = [x, y, x * x, y * y, x * y]
-    return np.stack([known, *(np.where(known, term, 0) for term in terms)], axis=-1)
+    x, y = truth - _first(truth, known), predictions - _first(predictions if origin is None else origin, known)
+    return [x, y, x * x, y * y, x * y]
 
 
-def from_sums(name: str, sums: np.ndarray) -> np.ndarray:
-    """[..., columns, terms] -> [...]: the mean over the columns that have labels. RMSE pools them instead."""
-    if name == "rmse":
-        sums = sums.sum(-2, keepdims=True)
-    labelled = sums[..., 0] > 0
-    with np.errstate(invalid="ignore"):
-        return np.where(labelled, _by_column(name, sums), 0).sum(-1) / labelled.sum(-1)
+def _rank_products(truth: np.ndarray, predictions: np.ndarray) -> list[np.ndarray]:
+    return cross_products(*(_ranks(each, ~np.isnan(truth)) for each in (truth, predictions)))
 
 
-def _by_column(name: str, sums: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore", divide="ignore"):
-        means = sums[..., 1:] / sums[..., :1]
-        if means.shape[-1] == 1:
-            return np.sqrt(means[..., 0]) if name in ("mcrmse", "rmse") else means[..., 0]
-        x, y, xx, yy, xy = np.moveaxis(means, -1, 0)
-        spread = (xx + yy - 2 * x * y) / 2 if name == "qwk" else np.sqrt((xx - x * x) * (yy - y * y))
-        return np.where(spread > 0, (xy - x * y) / spread, np.nan)
+def _grade_products(truth: np.ndarray, grades: np.ndarray) -> list[np.ndarray]:
+    return cross_products(truth, grades, origin=truth)  # Kappa, unlike a correlation, counts a shift as an error.
 
 
-def _choice_term(name: str, truth: np.ndarray, chances: np.ndarray) -> np.ndarray:
-    """Each row's loss or hit, for a choice among the columns and "neither", which gets the chance that is left."""
-    right = np.column_stack([1 - truth.sum(1), truth]).argmax(1)
-    chances = np.column_stack([1 - chances.sum(1), chances])
-    if name == "accuracy":
-        return np.where(np.isnan(chances[:, 0]), np.nan, chances.argmax(1) == right)
-    chances = chances.clip(SMALLEST_PROBABILITY, 1)
-    return -np.log(chances[np.arange(len(right)), right] / chances.sum(1))
+def _surprises(truth: np.ndarray, chances: np.ndarray) -> list[np.ndarray]:
+    chances = _with_neither(chances).clip(SMALLEST_PROBABILITY, 1)
+    right = np.take_along_axis(chances, _with_neither(truth).argmax(-1, keepdims=True), -1)
+    return [-np.log(right[..., 0] / chances.sum(-1))]
+
+
+def _hits(truth: np.ndarray, chances: np.ndarray) -> list[np.ndarray]:
+    hits = _with_neither(chances).argmax(-1) == _with_neither(truth).argmax(-1)
+    return [np.where(np.isnan(chances).any(-1), np.nan, hits)]
+
+
+def _with_neither(chances: np.ndarray) -> np.ndarray:
+    """[rows, choices, classes], with one more class in front that gets the chance that is left."""
+    return np.concatenate([1 - chances.sum(-1, keepdims=True), chances], axis=-1)
+
+
+def _mean(means: np.ndarray) -> np.ndarray:
+    return means[..., 0]
+
+
+def _root(means: np.ndarray) -> np.ndarray:
+    return np.sqrt(means[..., 0])
+
+
+def _correlation(means: np.ndarray) -> np.ndarray:
+    x, y, xx, yy, xy = np.moveaxis(means, -1, 0)
+    spread = np.sqrt((xx - x * x) * (yy - y * y))
+    return np.where(spread > 0, (xy - x * y) / spread, np.nan)
+
+
+def _kappa(means: np.ndarray) -> np.ndarray:
+    x, y, xx, yy, xy = np.moveaxis(means, -1, 0)
+    spread = (xx + yy - 2 * x * y) / 2
+    return np.where(spread > 0, (xy - x * y) / spread, np.nan)
+
+
+METRICS = {
+    each.name: each
+    for each in (
+        Metric("mcrmse", squared_errors, _root),
+        Metric("rmse", squared_errors, _root, pooled=True),
+        Metric("mae", absolute_errors, _mean),
+        Metric("pearson", cross_products, _correlation, higher_is_better=True),
+        Metric("spearman", _rank_products, _correlation, higher_is_better=True, stand_in="pearson"),
+        Metric("qwk", _grade_products, _kappa, higher_is_better=True, scores="grades", stand_in="pearson"),
+        Metric("log_loss", _surprises, _mean, scores="choices"),
+        Metric("accuracy", _hits, _mean, higher_is_better=True, scores="choices", stand_in="mcrmse"),
+    )
+}
 
 
 def _first(values: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -188,15 +216,6 @@ def _ranks(values: np.ndarray, known: np.ndarray) -> np.ndarray:
         _, codes, counts = np.unique(values[rows, column], return_inverse=True, return_counts=True)
         ranks[rows, column] = (counts.cumsum() - counts / 2)[codes]
     return np.where(np.isnan(values), np.nan, ranks)
-
-
-def fit_all_thresholds(truth: np.ndarray, predictions: np.ndarray) -> list[Thresholds]:
-    return [fit_thresholds(*pair) for pair in zip(truth.T, predictions.T, strict=True)]
-
-
-def _grades(truth: np.ndarray, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None) -> np.ndarray:
-    chosen = thresholds or [halfway_thresholds(column) for column in truth.T]
-    return np.column_stack([apply_thresholds(*pair) for pair in zip(chosen, predictions.T, strict=True)])
 
 
 def apply_thresholds(thresholds: Thresholds, predictions: np.ndarray) -> np.ndarray:

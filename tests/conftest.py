@@ -78,10 +78,10 @@ def engine(settings):
     """Like `settings`, but returns an engine that is about to train on every row."""
     from finetune.runtime.processes import Processes
     from finetune.training.job import Job
-    from finetune.training.teachers import Tables
+    from finetune.training.teachers import TrainingTables
 
     def build(*overrides, **values):
-        job = Job(Tables(settings("cv.folds=0", *overrides, **values)))
+        job = Job(TrainingTables(settings("cv.folds=0", *overrides, **values)))
         (split,) = job.tables.splits
         made = job.engine([split], Processes())
         made.begin(job.labels(split, None), split.seed)

@@ -1,3 +1,7 @@
+import inspect
+import pkgutil
+import pydoc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,8 +41,11 @@ def test_every_command_from_python(backbone, tmp_path, monkeypatch):
     assert {each.name for each in tmp_path.iterdir()} == {*"abcde", "scores.csv", "bundle", "report.html"}
 
 
-def test_a_command_that_shares_a_modules_name_is_still_that_module():
-    import finetune.inference.predictor as options
-
-    assert finetune.inference.predictor is options
-    assert all(callable(getattr(finetune, name)) for name in finetune.__all__)
+@pytest.mark.parametrize("name", [name for name in finetune.__all__ if name != "UserError"])
+def test_help_shows_each_functions_signature(name):
+    for module in pkgutil.iter_modules(finetune.__path__):  # Importing a module binds its name in the package.
+        assert module.name != name
+    function = getattr(finetune, name)
+    first = next(iter(inspect.signature(function).parameters))
+    assert first in ("train", "run", "runs", "path")
+    assert f"{name}({first}:" in "".join(pydoc.render_doc(function, renderer=pydoc.plaintext).split())

@@ -120,7 +120,7 @@ def test_it_holds_what_predicts_once_and_none_of_the_users_rows(made_here):
 
 def test_the_wheel_is_the_whole_package(made_here):
     names = zipfile.ZipFile(next(made_here.bundle.glob("*.whl"))).namelist()
-    for pattern in (r"finetune/conf/pooling/.*yaml", r"finetune/report/.*html", r"hydra_plugins/.*/sweeper\.py"):
+    for pattern in (r"finetune/conf/pooling/.*yaml", r"finetune/reporting/.*html", r"hydra_plugins/.*/sweeper\.py"):
         assert any(re.fullmatch(pattern, name) for name in names)
     assert not [name for name in names if name.endswith(".pyc")]
 

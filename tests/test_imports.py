@@ -3,24 +3,27 @@
 import ast
 import subprocess
 import sys
+import traceback
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import finetune
+from finetune import cli
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 # From the bottom up. Parts on one line may not import each other.
 LAYERS = [
-    ["errors", "console", "paths", "__version__"],
-    ["config", "commands"],
-    ["thresholds"],
-    ["metrics"],
-    ["data"],
+    ["errors", "launch", "__version__"],
+    ["console"],
+    ["config", "commands", "metrics", "runtime"],
+    ["tasks", "tables", "data"],
     ["runs"],
     ["model"],
-    ["predict"],
-    ["training", "probe", "ensemble", "wheel"],
-    ["report", "export", "sweep"],
+    ["fast", "inference"],
+    ["training", "probes", "ensemble"],
+    ["reporting", "bundle", "sweep"],
     ["compose"],
     ["api", "cli"],
     ["__init__", "__main__"],
@@ -44,6 +47,31 @@ def test_a_part_imports_only_from_below():
     assert [(file, used) for file, part, used in ours if used != part and HEIGHTS[used] >= HEIGHTS[part]] == []
 
 
+def test_there_is_no_import_circle():
+    modules = {file.removesuffix(".py").replace("/", "."): set() for file, _, _ in imports()}
+    for file, _, name in imports():
+        modules[file.removesuffix(".py").replace("/", ".")] |= {name, name.rpartition(".")[0]} & modules.keys()
+    assert sum(map(len, modules.values())) > 100
+    TopologicalSorter(modules).prepare()
+
+
+def test_no_two_modules_share_a_name():
+    names = Counter(path.name for path in (ROOT / "finetune").rglob("[!_]*.py"))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_training_reaches_the_backward_pass_through_few_files(backbone, tmp_path, monkeypatch):
+    def backward(*arguments):
+        crossed.update(frame.filename for frame in traceback.extract_stack())
+
+    crossed = set()
+    monkeypatch.setattr("torch.Tensor.backward", backward)
+    tiny.table(8).to_csv(tmp_path / "train.csv")
+    data = [f"data.train={tmp_path / 'train.csv'}", "data.text=text", "data.targets=score", "cv.folds=0"]
+    assert cli.main(["train", *data, f"model.backbone={backbone()}", f"out={tmp_path / 'run'}"]) == 0
+    assert 0 < sum(Path(each).is_relative_to(ROOT / "finetune") for each in crossed) <= 5
+
+
 def test_libraries_stay_in_their_parts():
     def users(*libraries):
         return {part for _, part, name in imports() if name.split(".")[0] in libraries}
@@ -51,7 +79,8 @@ def test_libraries_stay_in_their_parts():
     assert users("hydra", "omegaconf") == {"compose"}
     assert users("optuna") == {"sweep"}
     assert users("wandb") == {"training"}
-    assert not users("torch", "transformers") & {"config", "metrics", "runs", "ensemble", "report", "sweep"}
+    assert not users("torch", "transformers") & {"config", "metrics", "runs", "tasks", "ensemble", "reporting", "sweep"}
+    assert {file for file, _, name in imports() if "hydra._internal" in name} == {"finetune/compose/groups.py"}
 
 
 def loaded_by(code, folder):

@@ -1,13 +1,14 @@
 from itertools import combinations_with_replacement
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from sklearn import metrics as reference
 
-from finetune import metrics
 from finetune.errors import UserError
-from finetune.metrics import apply_thresholds, fit_thresholds
+from finetune.metrics import METRICS, apply_thresholds, fit_thresholds
+from finetune.tasks import Task
 
 PER_TARGET = {
     "mcrmse": reference.root_mean_squared_error,
@@ -35,62 +36,64 @@ def test_regression_metrics_match_the_libraries_and_skip_empty_labels(name, offs
     truth[::7, 0] = np.nan
     known = ~np.isnan(truth)
     expected = [PER_TARGET[name](truth[known[:, k], k], guess[known[:, k], k]) for k in range(2)]
-    assert metrics.per_target(name, truth, guess) == pytest.approx(expected)
-    assert metrics.score(name, truth, guess) == pytest.approx(np.mean(expected))
+    assert METRICS[name].per_target(truth, guess) == pytest.approx(expected)
+    assert METRICS[name].score(truth, guess) == pytest.approx(np.mean(expected))
 
 
 def test_rmse_pools_the_targets():
-    assert metrics.score("rmse", np.array([[0, 0], [0, np.nan]]), np.array([[1, 2], [2, 50]])) == pytest.approx(3**0.5)
+    assert METRICS["rmse"].score(np.array([[0, 0], [0, np.nan]]), np.array([[1, 2], [2, 50]])) == pytest.approx(3**0.5)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", [*metrics.REGRESSION, *metrics.CLASSIFICATION, "qwk"])
+@pytest.mark.parametrize("name", METRICS)
 def test_an_undefined_score_is_nan(name):
     truth = np.array([[0.0], [1.0], [1.0]])
-    assert np.isnan(metrics.score(name, truth[:0], truth[:0]))
-    assert np.isnan(metrics.score(name, truth * np.nan, truth))
-    assert np.isnan(metrics.score(name, truth, np.array([[0.2], [np.nan], [0.7]])))
-    assert np.isnan(metrics.summarise(name, truth, truth * np.nan, np.arange(3), ["y"])["cv"])
+    assert np.isnan(METRICS[name].score(truth[:0], truth[:0]))
+    assert np.isnan(METRICS[name].score(truth * np.nan, truth))
+    assert np.isnan(METRICS[name].score(truth, np.array([[0.2], [np.nan], [0.7]])))
+    assert np.isnan(Task(["y"]).summarise(name, truth, truth * np.nan, np.arange(3))["cv"])
 
 
 @pytest.mark.parametrize("name", ["pearson", "spearman"])
 def test_a_constant_has_no_correlation(name):
-    assert np.isnan(metrics.score(name, graded()[0], np.full((300, 2), 0.1)))
+    assert np.isnan(METRICS[name].score(graded()[0], np.full((300, 2), 0.1)))
 
 
 @pytest.mark.parametrize("targets", [1, 3])
 def test_independent_targets_are_scored_as_binary(targets):
     random = np.random.default_rng(0)
     truth, chances = random.integers(0, 2, (200, targets)).astype(float), random.random((200, targets))
-    assert metrics.score("log_loss", truth, chances) == pytest.approx(
+    assert METRICS["log_loss"].score(truth, chances) == pytest.approx(
         reference.log_loss(truth.flat[:], chances.flat[:])
     )
-    assert metrics.score("accuracy", truth, chances) == pytest.approx(((chances > 0.5) == truth).mean())
+    assert METRICS["accuracy"].score(truth, chances) == pytest.approx(((chances > 0.5) == truth).mean())
 
 
 def test_exclusive_targets_are_one_choice_with_neither():
     random = np.random.default_rng(0)
     classes, chances = random.integers(0, 3, 200), random.dirichlet([1, 1, 1], 200)
     truth = np.eye(3)[classes][:, :2]
-    assert metrics.score("log_loss", truth, chances[:, :2]) == pytest.approx(reference.log_loss(classes, chances))
-    assert metrics.score("accuracy", truth, chances[:, :2]) == pytest.approx((chances.argmax(1) == classes).mean())
+    task = Task.of(pd.DataFrame(truth, columns=["a", "b"]), ["a", "b"])
+    assert task.metric("log_loss").score(truth, chances[:, :2]) == pytest.approx(reference.log_loss(classes, chances))
+    assert task.metric("accuracy").score(truth, chances[:, :2]) == pytest.approx((chances.argmax(1) == classes).mean())
 
 
 def test_a_fold_that_happens_to_look_exclusive_is_still_binary():
     truth, folds = np.array([[1.0, 1], [0, 0], [1, 0], [0, 1]]), np.array([0, 0, 1, 1])
-    scores = metrics.summarise("log_loss", truth, np.where(truth, 0.8, 0.3), folds, ["a", "b"])["folds"]
+    task = Task.of(pd.DataFrame(truth, columns=["a", "b"]), ["a", "b"])
+    scores = task.summarise("log_loss", truth, np.where(truth, 0.8, 0.3), folds)["folds"]
     assert scores["1"] == pytest.approx(-np.log([0.8, 0.7]).mean())
 
 
 def test_log_loss_is_finite_outside_zero_and_one():
-    assert metrics.score("log_loss", np.array([[1.0], [0], [1]]), np.array([[1.3], [-0.2], [-1]])) == pytest.approx(
+    assert METRICS["log_loss"].score(np.array([[1.0], [0], [1]]), np.array([[1.3], [-0.2], [-1]])) == pytest.approx(
         -np.log(1e-15) / 3
     )
 
 
 def test_kappa_matches_scikit_learn():
     truth, guess = graded(targets=1)
-    assert metrics.score("qwk", truth, guess) == pytest.approx(kappa(truth[:, 0], guess[:, 0].round()))
+    assert METRICS["qwk"].score(truth, guess) == pytest.approx(kappa(truth[:, 0], guess[:, 0].round()))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -99,37 +102,37 @@ def test_thresholds_are_the_best_of_all(seed):
     truth = random.permutation([1.0, 2, 3, 4] * 3)
     guess = truth / 2 + random.normal(0, 0.5, 12)
     every = combinations_with_replacement([-np.inf, *np.sort(guess)], 3)
-    best = max(metrics.score("qwk", truth[:, None], 1.0 + np.searchsorted(cuts, guess)[:, None]) for cuts in every)
+    best = max(METRICS["qwk"].score(truth[:, None], 1.0 + np.searchsorted(cuts, guess)[:, None]) for cuts in every)
     assert kappa(truth, apply_thresholds(fit_thresholds(truth, guess), guess)) == pytest.approx(best)
 
 
 def test_thresholds_never_see_the_fold_that_they_score():
     (truth, guess), folds = graded(), np.arange(300) % 3
     changed = np.where(folds[:, None] == 0, 6 - truth, truth)
-    before, after = (metrics.decide("qwk", labels, guess, folds) for labels in (truth, changed))
+    before, after = (METRICS["qwk"].decide(labels, guess, folds) for labels in (truth, changed))
     assert (before[folds == 0] == after[folds == 0]).all()
     assert (before[folds == 1] != after[folds == 1]).any()
 
 
 def test_thresholds_help_on_new_rows_but_find_no_skill_in_noise():
     truth, guess = graded(rows=600)
-    summary = metrics.summarise("qwk", truth[:300], guess[:300], np.arange(300) % 5, ["a", "b"])
-    rounded = metrics.score("qwk", truth[300:], guess[300:])
-    assert metrics.score("qwk", truth[300:], guess[300:], thresholds=summary["thresholds"]) > rounded + 0.05
+    summary = Task(["a", "b"]).summarise("qwk", truth[:300], guess[:300], np.arange(300) % 5)
+    rounded = METRICS["qwk"].score(truth[300:], guess[300:])
+    assert METRICS["qwk"].score(truth[300:], guess[300:], thresholds=summary["thresholds"]) > rounded + 0.05
 
     honest, in_sample = [], []
     for seed in range(60):
         truth, noise = graded(60, 1, seed=seed)[0], graded(60, 1, seed=100 + seed)[1]
-        summary = metrics.summarise("qwk", truth, noise, np.arange(60) % 5, ["a"])
+        summary = Task(["a"]).summarise("qwk", truth, noise, np.arange(60) % 5)
         honest.append(summary["cv"])
-        in_sample.append(metrics.score("qwk", truth, noise, thresholds=summary["thresholds"]))
+        in_sample.append(METRICS["qwk"].score(truth, noise, thresholds=summary["thresholds"]))
     assert np.mean(honest) < 0.03 < 0.08 < np.mean(in_sample)
 
 
 def test_the_summary_scores_only_predicted_folds_against_their_training_mean():
     truth = np.array([[1.0], [3], [5], [np.nan], [7], [12]])
     guess = np.array([[2.0], [4], [8], [0], [np.nan], [100]])
-    summary = metrics.summarise("mae", truth, guess, np.array([0, 0, 1, 1, 2, -1]), ["y"])
+    summary = Task(["y"]).summarise("mae", truth, guess, np.array([0, 0, 1, 1, 2, -1]))
     assert summary["folds"] == {"0": 1, "1": 3}
     assert summary["cv"] == summary["targets"]["y"] == pytest.approx(5 / 3)
     assert summary["baseline"] == pytest.approx((7 + 5 + 0.75) / 3)
@@ -138,6 +141,6 @@ def test_the_summary_scores_only_predicted_folds_against_their_training_mean():
 
 @pytest.mark.parametrize(("name", "message"), [("log_loss", "holds 2"), ("accuracy", "0 or 1"), ("qwk", "200 diff")])
 def test_labels_that_the_metric_cannot_score_are_refused(name, message):
-    metrics.check_labels(name, np.array([[0], [1], [np.nan]]), ["y"])
+    METRICS[name].check_labels(np.array([[0], [1], [np.nan]]), ["y"])
     with pytest.raises(UserError, match=message):
-        metrics.check_labels(name, np.arange(200.0)[:, None], ["y"])
+        METRICS[name].check_labels(np.arange(200.0)[:, None], ["y"])

@@ -4,6 +4,8 @@ Hydra merges files in the order of the defaults list, and lets a file override o
 preset must be able to choose the pooling and yet lose to it, so the two orders differ here.
 """
 
+import copy
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import CachingConfigRepository
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
@@ -19,7 +22,8 @@ from hydra.core.default_element import GroupDefault
 from hydra.core.override_parser.types import Override, OverrideType, ValueType
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from finetune.commands import SHIPPED, Command
@@ -153,3 +157,17 @@ def _drop_replaced(layers: list[Layer], section: type, group: str, final: str | 
             arguments = values.keys() - setting_types(section).keys() if other_keys(section) else ()
             stale = values.keys() if chosen.get(selector) == "none" else {selector, *chosen, *arguments}
             layer.values[group] = {name: value for name, value in values.items() if name not in stale}
+
+
+class SweepLoader(ConfigLoaderImpl):
+    """Hands each job its point as it is. Hydra would parse the values again, by rules that mangle paths."""
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        config = copy.deepcopy(master_config)
+        with open_dict(config):
+            config.point = json.dumps(sweep_overrides).encode()  # OmegaConf reads `${` in a string, not in bytes.
+        return config
+
+
+def sweep_context(loader: SweepLoader, config: DictConfig) -> HydraContext:
+    return HydraContext(config_loader=loader, callbacks=Callbacks(config))

@@ -1,32 +1,29 @@
 """`-m`: which arguments a sweep varies, and running it through Hydra's launchers and our Optuna sweeper."""
 
-import copy
 import json
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobStatus, setup_globals
 from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
 from finetune.commands import Command
 from finetune.compose.arguments import SWEEP_FUNCTION, compose, group_options, is_group
-from finetune.compose.groups import hydra_errors, primary_config, search_path
+from finetune.compose.groups import SweepLoader, hydra_errors, primary_config, search_path, sweep_context
 from finetune.compose.values import is_path, is_text, locate, split_argument, split_items
 from finetune.config.parse import alternatives
 from finetune.console import say
 from finetune.errors import UserError, suggest
+from finetune.launch import process_count
 from finetune.sweep.space import Choices, Numbers, Point, Trial, check_points, corners, grid, state_disk_space
 
 if TYPE_CHECKING:
@@ -35,18 +32,8 @@ if TYPE_CHECKING:
 _PLUGINS = {"joblib": "hydra-joblib-launcher", "submitit": "hydra-submitit-launcher"}
 
 
-class _Loader(ConfigLoaderImpl):
-    """Hands each job its point as it is. Hydra would parse the values again, by rules that mangle paths."""
-
-    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
-        config = copy.deepcopy(master_config)
-        with open_dict(config):
-            config.point = json.dumps(sweep_overrides).encode()  # OmegaConf reads `${` in a string, not in bytes.
-        return config
-
-
 @dataclass
-class Task:
+class TrialCall:
     """What a launcher calls for each job, in this process or in another."""
 
     sweep: "Sweep"
@@ -74,7 +61,7 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
     for_hydra = [each for each in arguments if each.lstrip("+~").startswith(("hydra.", "hydra/"))]
     arguments = [each for each in arguments if each not in for_hydra]
     composer = partial(compose, command, config_dirs=config_dirs, sweeping=True)
-    loader = _Loader(search_path(config_dirs))
+    loader = SweepLoader(search_path(config_dirs))
     hydra = _hydra_config(loader, command, for_hydra, arguments, config_dirs)
     stated = OmegaConf.to_container(hydra.hydra.sweeper).get("params") or {}  # type: ignore[union-attr]
     arguments = [*(f"{key}={values}" for key, values in stated.items()), *arguments]
@@ -91,11 +78,11 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
     sweep = open_sweep(words, command.function, composer, fixed, space, trials, searching=searching)
     # Launchers keep their logs here. Hydra cannot hold a path with `${` in it.
     hydra.hydra.sweep.dir = next(str(each) for each in (sweep.folder, *sweep.folder.parents) if "${" not in str(each))
-    context = HydraContext(config_loader=loader, callbacks=Callbacks(hydra))
+    context = sweep_context(loader, hydra)
     plugins = Plugins.instance()
     with hydra_errors():
         instantiate = plugins.instantiate_sweeper if searching else plugins.instantiate_launcher
-        runner: Any = instantiate(hydra_context=context, task_function=Task(sweep, trials), config=hydra)
+        runner: Any = instantiate(hydra_context=context, task_function=TrialCall(sweep, trials), config=hydra)
     count = hydra.hydra.sweeper.n_trials if searching else len(trials)
     say(f"{count} trial{'s' * (count > 1)}, in {shown(sweep.folder)}.")
     on_main(lambda: state_disk_space(trials, count, sweep.folder))
@@ -111,7 +98,11 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
 
 
 def _hydra_config(
-    loader: _Loader, command: Command, for_hydra: Sequence[str], arguments: Sequence[str], config_dirs: Sequence[str]
+    loader: SweepLoader,
+    command: Command,
+    for_hydra: Sequence[str],
+    arguments: Sequence[str],
+    config_dirs: Sequence[str],
 ) -> DictConfig:
     """Hydra's own settings, from the command line and from the recipe."""
     groups = []
@@ -140,7 +131,7 @@ def _hydra_config(
     choices = config.hydra.runtime.choices
     if choices["hydra/sweeper"] not in ("basic", "optuna"):
         raise UserError(f"hydra/sweeper={choices['hydra/sweeper']} is not supported. Use basic or optuna.")
-    if choices["hydra/launcher"] != "basic" and os.environ.get("WORLD_SIZE", "1") != "1":
+    if choices["hydra/launcher"] != "basic" and process_count() > 1:
         raise UserError(
             f"hydra/launcher={choices['hydra/launcher']} starts its own processes. Run it without accelerate."
         )

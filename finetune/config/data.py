@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from finetune.config.parse import OUTSIDE_IDENTITY, limits
 
-Metric = Literal["mcrmse", "rmse", "mae", "pearson", "spearman", "qwk", "log_loss", "accuracy"]
+MetricName = Literal["mcrmse", "rmse", "mae", "pearson", "spearman", "qwk", "log_loss", "accuracy"]
 
 
 @dataclass

@@ -4,10 +4,10 @@ The settings of run format 1 always count. Any later one counts only where it di
 setting changes no stored identity. Never add to the table below.
 """
 
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from typing import Any
 
-from finetune.config.parse import plain
+from finetune.config.parse import is_section, plain
 
 _FORMAT_1 = {
     "Data": "id text targets features weight join_on template cut_order replace",
@@ -44,9 +44,9 @@ def deciding_settings(config: Any) -> Any:
     """Nested values, like those of `to_dict`."""
     if isinstance(config, dict):
         return {name: deciding_settings(item) for name, item in config.items()}
-    if not is_dataclass(config):
+    if not is_section(cls := type(config)):
         return plain(config)
-    always, defaults = _FORMAT_1.get(type(config).__name__, "").split(), config.__class__()  # type: ignore[call-arg,operator]
+    always, defaults = _FORMAT_1.get(cls.__name__, "").split(), cls()
     result: dict[str, Any] = {}
     for each in fields(config):
         value = deciding_settings(getattr(config, each.name))

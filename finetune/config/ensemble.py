@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from finetune.config.data import Metric
+from finetune.config.data import MetricName
 from finetune.config.parse import OUTSIDE_IDENTITY, limits
-from finetune.config.rules import check_file_settings
-from finetune.errors import UserError
+from finetune.config.rules import Conflicts, Idle, idle_file_settings
+
+_NAME_RUNS = "Name the runs to {}: 'runs=[runs/a,runs/b]', or a glob such as 'runs=runs/sweep/*'."
 
 
 @dataclass
@@ -17,15 +18,19 @@ class BlendConfig:
     negative: bool = False
     per_target: bool = False
     # By default, the members' own.
-    metric: Metric | None = None
+    metric: MetricName | None = None
     out: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
 
-    def check(self, given: set[str]) -> None:
-        _require_runs(self.runs, "blend")
-        if self.negative and self.method != "climb":
-            raise UserError(f"negative=true does nothing with method={self.method}. Add method=climb.")
-        if self.per_target and self.method in ("auto", "mean"):
-            raise UserError(f"per_target=true does nothing with method={self.method}. Use best, equal or climb.")
+    def conflicts(self) -> Conflicts:
+        yield not self.runs, _NAME_RUNS.format("blend")
+
+    def idle(self) -> Idle:
+        yield "negative", self.negative and self.method != "climb", f"with method={self.method}. Add method=climb."
+        yield (
+            "per_target",
+            self.per_target and self.method in ("auto", "mean"),
+            f"with method={self.method}. Use best, equal or climb.",
+        )
 
 
 @dataclass
@@ -80,28 +85,27 @@ class StackConfig:
     ridge: Ridge = field(default_factory=Ridge)
     lightgbm: LightGBM = field(default_factory=LightGBM)
     # By default, the members' own.
-    metric: Metric | None = None
+    metric: MetricName | None = None
     out: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
 
-    def check(self, given: set[str]) -> None:
-        _require_runs(self.runs, "stack")
-        for key in sorted(given):
-            section = key.partition(".")[0]
-            if section in ("ridge", "lightgbm") and section != self.method:
-                raise UserError(f"{key} does nothing with method={self.method}. Remove it, or set method={section}.")
-            if section == "data" and self.data.train is None:
-                raise UserError(f"{key} does nothing without data.train, the table of feature columns. Name it.")
-        if self.data.train is not None and not (self.features.text_columns or self.features.columns):
-            raise UserError("data.train does nothing without features.lengths, features.overlap or features.columns.")
-        check_file_settings("data.", [self.data.train, self.data.test], [self.data.join], given)
-        if self.data.join_on and self.data.join is None:
-            raise UserError("data.join_on does nothing without data.join, the second table. Name it.")
-        if self.features.overlap and (len(self.features.overlap) != 2 or len(set(self.features.overlap)) != 2):
-            raise UserError("features.overlap takes two different text columns, such as [summary,source].")
-        if not self.ridge.penalty:
-            raise UserError("ridge.penalty is empty. Give at least one value.")
+    def conflicts(self) -> Conflicts:
+        overlap = self.features.overlap
+        yield not self.runs, _NAME_RUNS.format("stack")
+        yield (
+            bool(overlap) and not len(overlap) == len(set(overlap)) == 2,
+            "features.overlap takes two different text columns, such as [summary,source].",
+        )
+        yield not self.ridge.penalty, "ridge.penalty is empty. Give at least one value."
 
-
-def _require_runs(runs: list[str], command: str) -> None:
-    if not runs:
-        raise UserError(f"Name the runs to {command}: 'runs=[runs/a,runs/b]', or a glob such as 'runs=runs/sweep/*'.")
+    def idle(self) -> Idle:
+        data, features = self.data, self.features
+        for section in ("ridge", "lightgbm"):
+            yield section, section != self.method, f"with method={self.method}. Remove it, or set method={section}."
+        yield "data", data.train is None, "without data.train, the table of feature columns. Name it."
+        yield (
+            "data.train",
+            not (features.text_columns or features.columns),
+            "without features.lengths, features.overlap or features.columns.",
+        )
+        yield from idle_file_settings("data.", [data.train, data.test], [data.join])
+        yield "data.join_on", data.join is None, "without data.join, the second table. Name it."

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.config.data import Metric
+from finetune.config.data import MetricName
 from finetune.config.parse import limits
-from finetune.config.rules import check_file_settings
+from finetune.config.rules import Conflicts, Idle, idle_file_settings, missing
 from finetune.config.training import Fast
-from finetune.errors import UserError
 
 
 @dataclass
@@ -29,11 +28,11 @@ class PredictConfig:
     # Lets the run import a pooling class from outside finetune.
     trust_code: bool = False
 
-    def check(self, given: set[str]) -> None:
-        for key, example in (("run", "runs/base"), ("input", "new.csv"), ("output", "scores.csv")):
-            if getattr(self, key) is None:
-                raise UserError(f"predict needs {key}, such as {key}={example}.")
-        check_file_settings("", [self.input], [self.sample, self.join], given)
+    def conflicts(self) -> Conflicts:
+        return missing(self, "predict", run="runs/base", input="new.csv", output="scores.csv")
+
+    def idle(self) -> Idle:
+        return idle_file_settings("", [self.input], [self.sample, self.join])
 
 
 @dataclass
@@ -42,17 +41,18 @@ class ReportConfig:
     runs: list[str] = field(default_factory=list)
     output: str = "report.html"
     # By default, the runs' own.
-    metric: Metric | None = None
+    metric: MetricName | None = None
     # The column whose groups are resampled and scored, or `fold`. By default, the runs' cv.group.
     group: str | None = None
     # How many of the worst-predicted texts to show. With 0, the page holds none of the texts.
     worst: int = field(default=20, metadata=limits(0, 1000))
 
-    def check(self, given: set[str]) -> None:
-        if not self.runs:
-            raise UserError("Name the runs to report on, as in 'runs=[runs/base,runs/blend]' or 'runs=runs/*'.")
-        if not self.output.lower().endswith((".html", ".htm")):
-            raise UserError(f'output is "{self.output}", but the report is a web page. End its name with .html.')
+    def conflicts(self) -> Conflicts:
+        yield not self.runs, "Name the runs to report on, as in 'runs=[runs/base,runs/blend]' or 'runs=runs/*'."
+        yield (
+            not self.output.lower().endswith((".html", ".htm")),
+            f'output is "{self.output}", but the report is a web page. End its name with .html.',
+        )
 
 
 @dataclass
@@ -62,7 +62,5 @@ class ExportConfig:
     # Store backbones in float16, at half the size.
     half: bool = False
 
-    def check(self, given: set[str]) -> None:
-        for key, example in (("run", "runs/blend"), ("out", "bundle")):
-            if getattr(self, key) is None:
-                raise UserError(f"export needs {key}, such as {key}={example}.")
+    def conflicts(self) -> Conflicts:
+        return missing(self, "export", run="runs/blend", out="bundle")

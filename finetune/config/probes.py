@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from finetune.config.data import CrossValidation, Data, Metric
+from finetune.config.data import CrossValidation, Data, MetricName
 from finetune.config.parse import OUTSIDE_IDENTITY, limits
-from finetune.config.rules import IdleSetting
+from finetune.config.rules import Conflicts, Idle
 from finetune.config.training import Fast, Model, Precision
-from finetune.errors import UserError, suggest
+from finetune.errors import suggest
 
 HeadKind = Literal["ridge", "kernel", "svr", "span_mlp"]
 Reduction = Literal["mean", "max", "cls", "last"]
@@ -106,18 +106,24 @@ class ProbeConfig:
     model: Backbones = field(default_factory=Backbones)
     embed: Embed = field(default_factory=Embed)
     head: Head = field(default_factory=Head)
-    metric: Metric = "mcrmse"
+    metric: MetricName = "mcrmse"
     seed: int = field(default=0, metadata=limits(0))
     fast: Fast = field(default="auto", metadata=OUTSIDE_IDENTITY)
     out: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
 
-    def check(self, given: set[str]) -> None:
-        self._check_lists()
-        self._check_unused(given)
-        self._check_spans()
+    def idle(self) -> Idle:
+        kind = self.head.kind
+        for key, readers in _READ_BY.items():
+            yield (
+                key,
+                kind not in readers,
+                f"with head.kind={kind}. Remove it, or set head.kind to {' or '.join(readers)}.",
+            )
+        yield "head.feature_share", not self.data.features, "without data.features. Remove it, or name the features."
+        yield "cv.only", self.cv.only is not None, "for a probe, whose folds share one set of embeddings. Remove it."
 
-    def _check_lists(self) -> None:
-        head = self.head
+    def conflicts(self) -> Conflicts:
+        head, columns = self.head, self.data.text_columns
         lists: dict[str, Any] = {
             "model.backbone": self.model.backbone,
             "embed.layers": self.embed.layers,
@@ -126,43 +132,35 @@ class ProbeConfig:
             "head.gamma": head.gamma,
         }
         for key, values in lists.items():
-            if isinstance(values, list) and (not values or len(set(values)) < len(values)):
-                raise UserError(f"{key} is {values}. Give at least one value, and each only once.")
-        if head.kind == "svr" and len(head.gamma or ()) > 1:
-            raise UserError("head.kind=svr takes one head.gamma. To have it chosen, use head.kind=kernel.")
-
-    def _check_unused(self, given: set[str]) -> None:
-        kind = self.head.kind
-        for key in sorted(given):
-            readers = _READ_BY.get(".".join(key.split(".")[:2]))
-            if readers and kind not in readers:
-                fix = f"Remove it, or set head.kind to {' or '.join(readers)}."
-                raise IdleSetting(f"{key} does nothing with head.kind={kind}. {fix}", key)
-            if key == "head.feature_share" and not self.data.features:
-                raise IdleSetting(f"{key} does nothing without data.features. Remove it, or name the features.", key)
-        if self.cv.only is not None:
-            raise UserError("cv.only does nothing for a probe, whose folds share one set of embeddings. Remove it.")
-        if self.cv.full_fits > 1 and kind != "span_mlp":
-            raise UserError(
-                f"cv.full_fits={self.cv.full_fits} would repeat one fit of head.kind={kind}. Use cv.full_fits=1."
+            yield (
+                isinstance(values, list) and (not values or len(set(values)) < len(values)),
+                f"{key} is {values}. Give at least one value, and each only once.",
             )
-
-    def _check_spans(self) -> None:
-        columns = self.data.text_columns
+        yield (
+            head.kind == "svr" and len(head.gamma or ()) > 1,
+            "head.kind=svr takes one head.gamma. To have it chosen, use head.kind=kernel.",
+        )
+        yield (
+            self.cv.full_fits > 1 and head.kind != "span_mlp",
+            f"cv.full_fits={self.cv.full_fits} would repeat one fit of head.kind={head.kind}. Use cv.full_fits=1.",
+        )
         for name, span in self.embed.spans.items():
             key = f"embed.spans.{name}"
-            if span.start is None or (span.end is None) == (span.text is None):
-                raise UserError(
-                    f"{key} needs start, the column of its first character's offset, and one of end "
-                    "(the column of the offset after its last) and text (the column that holds the span itself)."
-                )
-            if span.within is None and len(columns) > 1:
-                raise UserError(f"There are several text columns. Name the one that holds the span in {key}.within.")
-            if span.within is not None and span.within not in columns:
-                raise UserError(f'{key}.within: "{span.within}" is not a text column. {suggest(span.within, columns)}')
-        targets, spans = len(self.data.targets), len(self.embed.spans)
-        if self.head.kind == "span_mlp" and spans != targets + 1:
-            raise UserError(
-                f"head.kind=span_mlp needs {targets + 1} spans in embed.spans, and there are {spans}: "
-                "the mention to resolve, then one candidate for each of data.targets, in the same order."
+            yield (
+                span.start is None or (span.end is None) == (span.text is None),
+                f"{key} needs start, the column of its first character's offset, and one of end "
+                "(the column of the offset after its last) and text (the column that holds the span itself).",
             )
+            if span.within is None:
+                yield (
+                    len(columns) > 1,
+                    f"There are several text columns. Name the one that holds the span in {key}.within.",
+                )
+            elif span.within not in columns:
+                yield True, f'{key}.within: "{span.within}" is not a text column. {suggest(span.within, columns)}'
+        targets, spans = len(self.data.targets), len(self.embed.spans)
+        yield (
+            head.kind == "span_mlp" and spans != targets + 1,
+            f"head.kind=span_mlp needs {targets + 1} spans in embed.spans, and there are {spans}: "
+            "the mention to resolve, then one candidate for each of data.targets, in the same order.",
+        )

@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any
 
@@ -13,9 +13,9 @@ from finetune.config.training import TrainConfig
 from finetune.errors import UserError
 
 # A key or section, whether it is idle, and why, as it follows "<key> does nothing".
-Idle = Iterator[tuple[str, bool, str]]
+Idle = Iterable[tuple[str, bool, str]]
 # Whether the settings cannot work, and what to say.
-Conflicts = Iterator[tuple[bool, str]]
+Conflicts = Iterable[tuple[bool, str]]
 
 _SELF_DESCRIBING = (".parquet", ".pq", ".jsonl", ".ndjson", ".json")
 _WORKBOOK = re.compile(r"\.xls[xm](#|$)")
@@ -32,7 +32,7 @@ class IdleSetting(UserError):
 
 
 def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None:
-    """Check any command's settings. Rules of its own are in its `check(given)` method."""
+    """Check any command's settings. Rules of its own are in its `conflicts` and `idle` methods."""
     if isinstance(data := getattr(config, "data", None), Data):
         _refuse_conflicts(_data_conflicts(data))
         check_roles(data)
@@ -40,17 +40,17 @@ def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None
         _refuse_idle(_idle_data(data), given)
         _refuse_idle(_idle_folds(config.cv), given)
         pool = config.pseudo.pool if isinstance(config, TrainConfig) else None
-        check_file_settings("data.", [data.train, data.test, pool], [data.join], given)
+        _refuse_idle(idle_file_settings("data.", [data.train, data.test, pool], [data.join]), given)
     if isinstance(config, TrainConfig):
         _refuse_conflicts(_training_conflicts(config))
         _refuse_idle(_idle_model(config), given)
         _refuse_idle(_idle_training(config), given)
         _refuse_idle(_idle_around_training(config, sweeping), given)
-    if hasattr(config, "check"):
-        config.check(given)
+    _refuse_conflicts(getattr(config, "conflicts", tuple)())
+    _refuse_idle(getattr(config, "idle", tuple)(), given)
 
 
-def check_file_settings(prefix: str, tables: list[Any], others: list[Any], given: set[str]) -> None:
+def idle_file_settings(prefix: str, tables: list[Any], others: list[Any]) -> Idle:
     """`encoding` acts on CSV files only, and `columns` on those and on workbooks, though not on `others`."""
 
     def files(sources: list[Any]) -> list[str]:
@@ -62,11 +62,13 @@ def check_file_settings(prefix: str, tables: list[Any], others: list[Any], given
         ]
 
     encoded = [path for path in files([*tables, *others]) if not _WORKBOOK.search(path)]
-    rules = [
-        (f"{prefix}encoding", not encoded, "here: it applies to CSV and TSV files, and none is read. Remove it."),
-        (f"{prefix}columns", not files(tables), "here: these tables name their own columns. Remove it."),
-    ]
-    _refuse_idle(iter(rules), given)
+    yield f"{prefix}encoding", not encoded, "here: it applies to CSV and TSV files, and none is read. Remove it."
+    yield f"{prefix}columns", not files(tables), "here: these tables name their own columns. Remove it."
+
+
+def missing(config: Any, command: str, **examples: str) -> Conflicts:
+    for key, example in examples.items():
+        yield getattr(config, key) is None, f"{command} needs {key}, such as {key}={example}."
 
 
 def _refuse_conflicts(conflicts: Conflicts) -> None:

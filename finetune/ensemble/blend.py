@@ -6,12 +6,10 @@ from time import perf_counter
 
 import numpy as np
 
-from finetune import metrics
 from finetune.config.ensemble import BlendConfig
 from finetune.console import say, show_table
 from finetune.ensemble.climb import (
     FROM_PRODUCTS,
-    SMOOTH,
     GramLosses,
     Losses,
     RowLosses,
@@ -22,10 +20,10 @@ from finetune.ensemble.climb import (
     weights_of,
 )
 from finetune.ensemble.combiner import Combiner
-from finetune.ensemble.finish import finish, nested_predictions, score_of
+from finetune.ensemble.finish import finish, nested_predictions
 from finetune.ensemble.members import Blocks, Members, Splits, gather_members
 from finetune.errors import UserError
-from finetune.metrics import Thresholds
+from finetune.metrics import Metric, Thresholds
 from finetune.runs.files import FINAL
 from finetune.runs.run import Run
 
@@ -57,14 +55,13 @@ class Fit:
 class Blender:
     """Fits any method on any blocks of rows, once each."""
 
-    def __init__(self, metric: str, predictions: np.ndarray, truth: np.ndarray, splits: Splits) -> None:
+    def __init__(self, metric: Metric, predictions: np.ndarray, truth: np.ndarray, splits: Splits) -> None:
         """predictions: [members, rows, targets]. truth: [rows, targets]."""
-        self.metric, self.climbed = metric, SMOOTH.get(metric, metric)
+        self.metric, self.climbed = metric, metric.smooth
         self.predictions, self.truth, self.splits = predictions, truth, splits
-        self.one_choice = metrics.exclusive(truth)
         self.ladder = [method for method in LADDER if truth.shape[1] > 1 or not method.per_target]
         self.fit, self._held_out_loss = cache(self._fit), cache(self._score)
-        if self.climbed in FROM_PRODUCTS:
+        if self.climbed.terms in FROM_PRODUCTS:
             centre = np.ma.masked_invalid(truth).mean(0).filled(0)
             blocks = [splits.rows((block,)) for block in range(len(splits.fold_of))]
             self.sums = np.stack([products(predictions[:, rows], truth[rows], centre) for rows in blocks])
@@ -103,30 +100,27 @@ class Blender:
         return Fit(method, weights, climbs)
 
     def _losses(self, blocks: Blocks, targets: slice) -> Losses:
-        if self.climbed in FROM_PRODUCTS:
+        if self.climbed.terms in FROM_PRODUCTS:
             return GramLosses(self.climbed, self.sums[list(blocks), targets].sum(0))
         rows = self.splits.rows(blocks)
-        return RowLosses(self.metric, self.predictions[:, rows, targets], self.truth[rows, targets], self.one_choice)
+        return RowLosses(self.metric, self.predictions[:, rows, targets], self.truth[rows, targets])
 
     def _singles(self, blocks: Blocks, targets: slice) -> np.ndarray:
         if self.metric == self.climbed:
             return self._losses(blocks, targets).singles()
         rows = self.splits.rows(blocks)
         truth, members = self.truth[rows, targets], self.predictions[:, rows, targets]
-        return np.array([self._loss(truth, each, self._thresholds(truth, each)) for each in members])
+        return np.array([self._loss(truth, each, self.metric.fit(truth, each)) for each in members])
 
     def _score(self, method: Method, fitted: Blocks, held: Blocks) -> float:
         weights, rows, thresholds = self.fit(method, fitted).weights, self.splits.rows(held), None
-        if self.metric == "qwk":
+        if self.metric.scores == "grades":
             seen = self.splits.rows(fitted)
-            thresholds = self._thresholds(self.truth[seen], self.blend(weights, seen))
+            thresholds = self.metric.fit(self.truth[seen], self.blend(weights, seen))
         return self._loss(self.truth[rows], self.blend(weights, rows), thresholds)
 
-    def _thresholds(self, truth: np.ndarray, blend: np.ndarray) -> list[Thresholds] | None:
-        return metrics.fit_all_thresholds(truth, blend) if self.metric == "qwk" else None
-
     def _loss(self, truth: np.ndarray, blend: np.ndarray, thresholds: list[Thresholds] | None) -> float:
-        return metrics.as_loss(self.metric, metrics.score(self.metric, truth, blend, thresholds))
+        return self.metric.as_loss(self.metric.score(truth, blend, thresholds))
 
 
 def blend(config: BlendConfig) -> Run:
@@ -138,7 +132,7 @@ def blend(config: BlendConfig) -> Run:
     asked = None if config.method == "auto" else Method(config.method, config.negative, config.per_target)
     fits = _fit_models(blender, asked)
     compared = {
-        str(method): score_of(members, nested_predictions(members, _combiners(_fit_models(blender, method))))
+        str(method): members.score(nested_predictions(members, _combiners(_fit_models(blender, method))))
         for method in (blender.ladder if asked is None else blender.ladder[:1])
     }
     final = fits[FINAL]
@@ -170,7 +164,7 @@ def _show_choice(members: Members, compared: dict[str, float], fits: dict[str, F
     runs = "1 run" if len(members.runs) == 1 else f"{len(members.runs):,} runs"
     say(f"Blending {runs} on {(members.folds >= 0).sum():,} rows in {len(fits) - 1} folds.")
     if asked is None:
-        show_table(["method", f"nested {members.metric}"], compared.items())
+        show_table(["method", f"nested {members.metric.name}"], compared.items())
         say(f"Using method={fits[FINAL].method}: the simplest within one standard error of the best.")
     elif asked.name != "best":
         say(f"Taking the best single run would score {compared['best']:,.4f} nested.")
@@ -178,14 +172,14 @@ def _show_choice(members: Members, compared: dict[str, float], fits: dict[str, F
         say("Negative weights can work out a held-out fold's mean, so even the nested score may be too good.")
 
 
-def _show_climbs(members: Members, fit: Fit, climbed: str) -> None:
+def _show_climbs(members: Members, fit: Fit, climbed: Metric) -> None:
     if fit.method.name not in ("equal", "climb"):
         return
-    sign = -1 if metrics.higher_is_better(climbed) else 1
+    sign = -1 if climbed.higher_is_better else 1
     for place, steps in enumerate(fit.climbs):
         say(f"Order of choice for {members.targets[place]}:" if fit.method.per_target else "Order of choice:")
         rows = [(number, members.runs[s.member], s.share, sign * s.loss) for number, s in enumerate(steps, 1)]
-        show_table(["step", "run", "share", f"in-sample {climbed}"], rows[:_STEPS_SHOWN])
+        show_table(["step", "run", "share", f"in-sample {climbed.name}"], rows[:_STEPS_SHOWN])
         if len(rows) > _STEPS_SHOWN:
             say(f"{len(rows) - _STEPS_SHOWN:,} more steps reach {rows[-1][-1]:,.4f}.")
 
@@ -194,9 +188,9 @@ def _show_weights(members: Members, fit: Fit) -> None:
     names = members.targets if fit.method.per_target else ["weight"]
     used = sorted(np.flatnonzero(fit.weights.any(1)), key=lambda index: -fit.weights[index].mean())
     rows = [
-        (members.runs[index], score_of(members, members.predictions[index]), *fit.weights[index, : len(names)].tolist())
+        (members.runs[index], members.score(members.predictions[index]), *fit.weights[index, : len(names)].tolist())
         for index in used
     ]
-    show_table(["run", f"{members.metric} alone", *names], rows)
+    show_table(["run", f"{members.metric.name} alone", *names], rows)
     if unused := len(members.runs) - len(used):
         say(f"Runs with no weight: {unused:,}.")

@@ -9,11 +9,9 @@ from typing import Protocol
 
 import numpy as np
 
-from finetune import metrics
+from finetune.metrics import Metric, absolute_errors, cross_products, squared_errors
 
-# Ranks, grades and hits change in jumps, so a small step in weight shows only noise. Their smooth kin is climbed.
-SMOOTH = {"spearman": "pearson", "qwk": "pearson", "accuracy": "mcrmse"}
-FROM_PRODUCTS = ("mcrmse", "rmse", "pearson")
+FROM_PRODUCTS = (squared_errors, cross_products)
 
 SMALLEST_GAIN = 1e-6
 """As a share of the loss. Less than this does not count as helping."""
@@ -47,13 +45,13 @@ def products(predictions: np.ndarray, truth: np.ndarray, centre: np.ndarray) -> 
 class GramLosses:
     """Weights sum to 1, so a blend's residual is the blend of the residuals, and no step needs the rows."""
 
-    def __init__(self, metric: str, sums: np.ndarray) -> None:
+    def __init__(self, metric: Metric, sums: np.ndarray) -> None:
         """sums: from `products`."""
-        self.metric = metric
-        sums = sums.sum(0, keepdims=True) if metric == "rmse" else sums
+        self.metric, self.correlates = metric, metric.terms is cross_products
+        sums = sums.sum(0, keepdims=True) if metric.pooled else sums
         sums = sums[sums[:, -1, -1] > 0]
         moments = sums / sums[:, -1:, -1:]
-        if metric == "pearson":
+        if self.correlates:
             moments = moments - moments[:, -1:, :] * moments[:, :, -1:]
         self.gram, self.with_label, self.label_variance = moments[:, :-2, :-2], moments[:, :-2, -2], moments[:, -2, -2]
         self.diagonal = np.diagonal(self.gram, axis1=1, axis2=2)
@@ -67,7 +65,7 @@ class GramLosses:
         coefficients = np.stack([np.broadcast_to(own, cross.shape), cross, self.diagonal], axis=-1)
         squares = coefficients @ np.stack([(1 - shares) ** 2, 2 * shares * (1 - shares), shares**2])
         with_label = self.with_label[..., None]  # Only Pearson reads it.
-        if self.metric == "pearson":
+        if self.correlates:
             with_label = (self.with_label @ weights)[:, None, None] * (1 - shares) + with_label * shares
         losses = self._loss(squares, with_label)
         return losses.min(1), shares[losses.argmin(1)]
@@ -75,24 +73,22 @@ class GramLosses:
     def _loss(self, squares: np.ndarray, with_label: np.ndarray) -> np.ndarray:
         """[targets, members, shares] moments of the residuals -> [members, shares]."""
         with np.errstate(invalid="ignore", divide="ignore"):
-            if self.metric != "pearson":
-                return metrics.as_loss(self.metric, np.sqrt(np.maximum(squares, 0)).sum(0) / len(squares))
+            if not self.correlates:
+                return self.metric.as_loss(np.sqrt(np.maximum(squares, 0)).sum(0) / len(squares))
             label = self.label_variance[:, None, None]
             variance = label + 2 * with_label + squares
             # A constant's variance comes out as rounding noise.
             variance = np.where(variance > 1e-12 * (label + squares), variance, np.nan)
-            return metrics.as_loss(
-                self.metric, ((label + with_label) / np.sqrt(label * variance)).sum(0) / len(squares)
-            )
+            return self.metric.as_loss(((label + with_label) / np.sqrt(label * variance)).sum(0) / len(squares))
 
 
 class RowLosses:
     """For MAE and log loss, which need the rows. Both are convex in the share, so it is found by bisection."""
 
-    def __init__(self, metric: str, predictions: np.ndarray, truth: np.ndarray, one_choice: bool) -> None:
+    def __init__(self, metric: Metric, predictions: np.ndarray, truth: np.ndarray) -> None:
         """predictions: [members, rows, targets]."""
-        self.metric, self.predictions, self.truth, self.one_choice = metric, predictions, truth, one_choice
-        if metric == "mae":  # As one dot product over the residuals, it is many times quicker.
+        self.metric, self.predictions, self.truth = metric, predictions, truth
+        if metric.terms is absolute_errors:  # As one dot product over the residuals, it is many times quicker.
             known = ~np.isnan(truth)
             self.predictions = np.ascontiguousarray((predictions - truth)[:, known])
             self.cell_weights = (known / np.maximum(known.sum(0) * known.any(0).sum(), 1))[known]
@@ -120,9 +116,9 @@ class RowLosses:
         return at(low), shares[low]
 
     def _loss(self, blend: np.ndarray) -> float:
-        if self.metric == "mae":
+        if self.metric.terms is absolute_errors:
             return float(np.abs(blend) @ self.cell_weights)
-        return metrics.as_loss(self.metric, metrics.score_decided(self.metric, self.truth, blend, self.one_choice))
+        return self.metric.as_loss(self.metric.score_decided(self.truth, blend))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ import pandas as pd
 from finetune.config.ensemble import Features
 from finetune.ensemble.features import compute_features
 from finetune.errors import UserError
-from finetune.inference import predictor as dispatch
-from finetune.inference.predictor import PredictOptions
+from finetune.inference.predictor import PredictOptions, Predictor, predictor_for
 from finetune.runs.files import FINAL, read_json, write_json
 from finetune.runs.run import Run
 
@@ -78,12 +77,12 @@ def _walk(tree: Tree, inputs: np.ndarray) -> np.ndarray:
     return np.array(tree["value"])[nodes]
 
 
-class Predictor:
+class EnsemblePredictor:
     def __init__(self, run: Run, options: PredictOptions) -> None:
         self.run, self.options = run, options
-        self.features = Features(**run.config["features"]) if run.kind == "stack" else None
+        self.features = Features(**run.config["features"]) if "features" in run.config else None
         self._combiners: dict[str, Combiner] = {}
-        self._members: dict[int, tuple[Run, dispatch.Predictor]] = {}
+        self._members: dict[int, tuple[Run, Predictor]] = {}
         # Opened now, so that a member that cannot predict is refused before any other has worked.
         needed = [self._member(index)[1] for index in self._combiner(FINAL).members]
         self.numeric = list(dict.fromkeys(name for each in needed for name in each.numeric))
@@ -91,7 +90,7 @@ class Predictor:
 
     def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
         combiner = self._combiner(model or FINAL)
-        predictions = np.empty((len(combiner.members), len(rows), len(self.run.data.targets)))
+        predictions = np.empty((len(combiner.members), len(rows), len(self.run.task.outputs)))
         for place, index in enumerate(combiner.members):
             predictions[place] = self._predict_member(index, rows, None if model == FINAL else model)
         return combiner.apply(predictions, compute_features(rows, self.features) if self.features else None)
@@ -104,15 +103,15 @@ class Predictor:
                 raise UserError(f'{member}, a member of {self.run}, needs the column "{name}". Add it to the table.')
         if theirs.id_column not in rows and ours.id_column in rows:
             rows = rows.assign(**{theirs.id_column: rows[ours.id_column]})
-        return predictor.predict(rows, model)[:, [theirs.targets.index(name) for name in ours.targets]]
+        return predictor.predict(rows, model)[:, [member.task.outputs.index(name) for name in self.run.task.outputs]]
 
     def _combiner(self, model: str) -> Combiner:
         if model not in self._combiners:
             self._combiners[model] = Combiner.load(self.run.path / model)
         return self._combiners[model]
 
-    def _member(self, index: int) -> tuple[Run, dispatch.Predictor]:
+    def _member(self, index: int) -> tuple[Run, Predictor]:
         if index not in self._members:
             member = self.run.source("members", index)
-            self._members[index] = member, dispatch.predictor_for(member, self.options)
+            self._members[index] = member, predictor_for(member, self.options)
         return self._members[index]

@@ -14,10 +14,9 @@ from finetune.console import say
 from finetune.ensemble.combiner import Combiner
 from finetune.ensemble.features import OwnInputs
 from finetune.ensemble.members import Members, shared_inputs, submitted_rows, training_rows
-from finetune.metrics import summarise
 from finetune.runs.files import FINAL, atomic_folder, fold_of
 from finetune.runs.identity import start_run
-from finetune.runs.results import show_results, write_results
+from finetune.runs.results import collect, show_results
 from finetune.runs.run import Run, note_needs
 
 
@@ -29,10 +28,6 @@ def nested_predictions(members: Members, models: Mapping[str, Combiner], own: Ow
             rows = np.flatnonzero(members.folds == fold_of(name))
             oof[rows] = _apply(combiner, members, rows, own)
     return oof
-
-
-def score_of(members: Members, predictions: np.ndarray) -> float:
-    return summarise(members.metric, members.truth, predictions, members.folds, members.targets)["cv"]
 
 
 def finish(
@@ -54,8 +49,10 @@ def finish(
     test, submission = _predict_test(members, final, data, own)
 
     cv = CrossValidation(folds=len(models) - 1, group=group, full_fits=1, predict_with="full")
-    inherited = {"data": to_dict(data), "cv": to_dict(cv), "metric": members.metric}
-    run = start_run(kind, config, rows, test, name=kind, sources={"members": members.runs}, inherited=inherited)
+    inherited = {"data": to_dict(data), "cv": to_dict(cv), "metric": members.metric.name}
+    run = start_run(
+        kind, config, rows, test, name=kind, task=members.task, sources={"members": members.runs}, inherited=inherited
+    )
     with run.lock("models", wait=True):
         for name, combiner in models.items():
             if not (run.path / name).exists():
@@ -63,12 +60,14 @@ def finish(
                     combiner.save(folder)
     note_needs(run)
 
-    in_sample = score_of(members, _apply(final, members, np.arange(len(members.truth)), own))
+    in_sample = members.score(_apply(final, members, np.arange(len(members.truth)), own))
     oof = nested_predictions(members, models, own)
-    write_results(run, oof, submission, complete=True, in_sample=in_sample, seconds=perf_counter() - started, **facts)
+    found = {name: {"validation": oof[members.folds == fold_of(name)]} for name in models if name != FINAL}
+    found[FINAL] = {} if submission is None else {"test": submission}
+    collect(run, found, in_sample=in_sample, seconds=perf_counter() - started, **facts)
     show_results(run)
     say(
-        f"Nested CV: {score_of(members, oof):,.4f}, with each fold predicted from a fit on the other folds. "
+        f"Nested CV: {members.score(oof):,.4f}, with each fold predicted from a fit on the other folds. "
         f"In-sample: {in_sample:,.4f}, scored on the rows that it was fitted on, and so too good."
     )
     if dropped := [each for each in used if each.weights_dropped]:

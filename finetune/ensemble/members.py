@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 import pandas as pd
 
-from finetune import metrics
-from finetune.config.data import Data, Metric
+from finetune.config.data import Data
 from finetune.console import say
 from finetune.errors import UserError, user_path
+from finetune.metrics import Metric
 from finetune.runs.files import ENDED_EARLY, FINAL
-from finetune.runs.oof import aligned, first_other_text, other_labels, predictions_of
-from finetune.runs.run import COMBINED, FOREIGN, Run, find_runs
+from finetune.runs.oof import aligned, first_other_text, other_labels, places_of
+from finetune.runs.run import Run, find_runs
 from finetune.tables.folds import unit_codes
 from finetune.tables.rows import hash_cells
+from finetune.tasks import Task
 
 Blocks = tuple[int, ...]
 
@@ -34,18 +34,25 @@ class Members:
 
     @property
     def targets(self) -> list[str]:
-        return self.reference.data.targets
+        return self.task.outputs
+
+    @property
+    def task(self) -> Task:
+        return self.reference.task
+
+    def score(self, predictions: np.ndarray) -> float:
+        return self.task.summarise(self.metric.name, self.truth, predictions, self.folds)["cv"]
 
 
-def gather_members(patterns: list[str], out: str | None, metric: Metric | None) -> Members:
+def gather_members(patterns: list[str], out: str | None, metric: str | None) -> Members:
     runs = _find_members(patterns, out)
     for run in runs:
         run.require_oof()
         run.require_complete()
-    reference = next((run for run in runs if run.kind != FOREIGN), runs[0])
-    first, targets = reference.require_oof(), reference.data.targets
+    reference = next((run for run in runs if not run.foreign), runs[0])
+    first, task, targets = reference.require_oof(), reference.task, reference.data.targets
     ids = pd.Index(first[reference.data.id_column])
-    truth, folds = first[targets].to_numpy(float), first["fold"].to_numpy()
+    truth, folds = task.labels(first), first["fold"].to_numpy()
     predictions = np.empty((len(runs), *truth.shape))
     for place, run in enumerate(runs):
         if set(run.data.targets) != set(targets):
@@ -54,17 +61,17 @@ def gather_members(patterns: list[str], out: str | None, metric: Metric | None) 
                 "Leave it out, or make it again with the same data.targets."
             )
         oof = aligned(run.require_oof(), run.data.id_column, ids, f"{run}", f"{reference}")
-        _check_labels(run, reference, oof[targets].to_numpy(float), truth, ids)
+        _check_labels(run, reference, task.labels(oof), truth, ids)
         _check_folds(run, reference, oof["fold"].to_numpy(), folds, ids)
-        predictions[place] = predictions_of(oof, targets)
+        predictions[place] = task.predictions(oof)
     if len(np.unique(folds[folds >= 0])) < 2:
         raise UserError(
             f"{reference} has a single validation fold, which leaves no rows to fit weights on apart from those that "
             "are scored. Make the runs with two folds or more."
         )
     metric = metric or _shared_metric(runs)
-    metrics.check_labels(metric, truth, targets)
-    return Members(runs, reference, metric, ids, truth, folds, predictions)
+    task.check(first, metric)
+    return Members(runs, reference, task.metric(metric), ids, truth, folds, predictions)
 
 
 def _find_members(patterns: list[str], out: str | None) -> list[Run]:
@@ -79,7 +86,7 @@ def _find_members(patterns: list[str], out: str | None) -> list[Run]:
             runs.append(run)
         elif (path / ENDED_EARLY).exists() and not run.complete:
             say(f"Leaving out {run}, a trial that was pruned or failed.")
-        elif not (run.kind in COMBINED and (path == target or run.config["runs"] == patterns)):
+        elif not (run.combined and (path == target or run.config["runs"] == patterns)):
             runs.append(run)
     if not runs:
         raise UserError(
@@ -101,29 +108,29 @@ def _check_labels(run: Run, reference: Run, theirs: np.ndarray, truth: np.ndarra
 def _check_folds(run: Run, reference: Run, theirs: np.ndarray, folds: np.ndarray, ids: pd.Index) -> None:
     if (theirs == folds).all():
         return
-    if run.kind == FOREIGN and ((theirs < 0) == (folds < 0)).all():
+    if run.foreign and ((theirs < 0) == (folds < 0)).all():
         # It has no fold models to pair with ours, so it may number the same folds in its own way.
         pairs = len(np.unique(np.column_stack([theirs, folds]), axis=0))
         if pairs == len(np.unique(theirs)) == len(np.unique(folds)):
             return
     row = (theirs != folds).argmax()
     # Only our own runs can be made again on imported folds.
-    redo, source = (reference, run) if run.kind == FOREIGN and reference.kind != FOREIGN else (run, reference)
+    redo, source = (reference, run) if run.foreign and not reference.foreign else (run, reference)
     raise UserError(
         f'{run} has other folds than {reference}: id "{ids[row]}" is in fold {theirs[row]}, not {folds[row]}. '
         f"Leave it out, or make {redo} again with cv.from_run={source}."
     )
 
 
-def _shared_metric(runs: Sequence[Run]) -> Metric:
-    ours = [run for run in runs if run.kind != FOREIGN] or runs
+def _shared_metric(runs: Sequence[Run]) -> str:
+    ours = [run for run in runs if not run.foreign] or runs
     for run in ours:
         if run.metric != ours[0].metric:
             raise UserError(
                 f"{ours[0]} is scored by {ours[0].metric} and {run} by {run.metric}. "
                 f"Choose one, such as metric={ours[0].metric}."
             )
-    return cast(Metric, ours[0].metric)
+    return ours[0].metric
 
 
 def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None) -> Data:
@@ -134,15 +141,15 @@ def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None
     # Where members joined different tables, none stands for all, and prediction asks for one.
     join = joined.join if all(data.join in (None, joined.join) for data in each) else None
     inputs = Data(text=texts, features=_union(data.features for data in each), join=join, join_on=joined.join_on)
-    return replace(inputs, id=members.reference.data.id, targets=members.targets, encoding=joined.encoding)
+    return replace(inputs, id=members.reference.data.id, targets=members.task.targets, encoding=joined.encoding)
 
 
 def training_rows(members: Members, names: Iterable[str], runs: Sequence[Run] = ()) -> pd.DataFrame:
     """Ids, labels, folds and those of the columns `names` that a member has. `runs` are asked first."""
     reference = members.reference
-    rows = reference.require_oof()[[reference.data.id_column, *members.targets, "fold"]]
+    rows = reference.require_oof()[[reference.data.id_column, *members.task.targets, "fold"]]
     for run in (*runs, reference, *members.runs):
-        if run.kind != FOREIGN and (wanted := [name for name in names if name not in rows]):
+        if not run.foreign and (wanted := [name for name in names if name not in rows]):
             theirs = aligned(run.rows, run.data.id_column, members.ids, f"{run}", f"{reference}")
             rows = rows.assign(**{name: theirs[name] for name in wanted if name in theirs})
     return rows
@@ -153,7 +160,7 @@ def submitted_rows(members: Members, runs: Sequence[Run], names: Sequence[str]) 
 
     Labels, and the columns `names`, come from any member that has the same test rows.
     """
-    first = next((run for run in runs if run.kind != FOREIGN), runs[0])
+    first = next((run for run in runs if not run.foreign), runs[0])
     ids = pd.Index(_test_rows(first)[first.data.id_column])
     predictions = np.empty((len(runs), len(ids), len(members.targets)))
     for place, run in enumerate(runs):
@@ -166,9 +173,9 @@ def submitted_rows(members: Members, runs: Sequence[Run], names: Sequence[str]) 
         raise UserError(f'The submission.csv of {runs[place]} has no prediction for id "{ids[row]}". Fill it in.')
     rows = pd.DataFrame({members.reference.data.id_column: ids})
     for run in (*runs, *members.runs):
-        wanted = [name for name in (*names, *members.targets) if name not in rows]
-        if run.kind != FOREIGN and (theirs := run.test_rows) is not None and len(theirs) == len(ids):
-            places = pd.Index(theirs[run.data.id_column]).get_indexer(ids)
+        wanted = [name for name in (*names, *members.task.targets) if name not in rows]
+        if not run.foreign and (theirs := run.test_rows) is not None and len(theirs) == len(ids):
+            places = places_of(ids, theirs, run.data.id_column, f"{run}")
             if (places >= 0).all() and (run in runs or run.data.id):
                 rows = rows.assign(**{name: theirs[name].array.take(places) for name in wanted if name in theirs})
     return rows, predictions
@@ -212,7 +219,7 @@ class Splits:
         run = members.reference
         if len(np.unique(members.folds[members.folds >= 0])) > FEWEST_PARTS:
             return cls(members.folds)
-        if run.kind == FOREIGN:
+        if run.foreign:
             return cls(members.folds, hash_cells(members.ids.to_series()))
         group = run.config["cv"].get("group")
         has_units = group or run.data.text_columns

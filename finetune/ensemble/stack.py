@@ -6,7 +6,6 @@ give the held-out fold's mean away: the lower the one, the higher the other.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -16,10 +15,9 @@ from finetune.config.ensemble import LightGBM, StackConfig
 from finetune.console import say, show_table
 from finetune.ensemble.combiner import Combiner, Tree, inputs_of
 from finetune.ensemble.features import feature_names, own_inputs
-from finetune.ensemble.finish import finish, score_of
+from finetune.ensemble.finish import finish
 from finetune.ensemble.members import Blocks, Members, Splits, gather_members, shared_inputs
 from finetune.errors import UserError
-from finetune.metrics import as_loss
 from finetune.runs.files import FINAL
 from finetune.runs.run import Run
 
@@ -127,7 +125,7 @@ def stack(config: StackConfig) -> Run:
     show_table(
         ["input", *members.targets], [(name, *row) for name, row in zip(names, amounts, strict=True) if any(row)]
     )
-    best = min((score_of(members, each) for each in members.predictions), key=partial(as_loss, members.metric))
+    best = min((members.score(each) for each in members.predictions), key=members.metric.as_loss)
     say(f"The best single run scores {best:,.4f}.")
     pruned = {name: model.pruned() for name, model in models.items()}
     return finish(config, members, pruned, own, started=started, method=config.method, **{key: influence})

@@ -4,16 +4,9 @@ The update is bound by memory traffic. This reads and writes each tensor once, a
 with the groups that layer-wise rates make.
 """
 
-from math import log
-
 import triton
 import triton.language as tl
 from torch import Tensor
-
-from finetune.training.optimizer import BETAS, BLOCK, EPSILON, Optimizer
-
-CONSTANTS = {"BETA1": BETAS[0], "BETA2": BETAS[1], "LOG1": log(BETAS[0]), "LOG2": log(BETAS[1])}
-CONSTANTS |= {"EPSILON": EPSILON, "BLOCK": BLOCK}
 
 
 @triton.jit
@@ -39,7 +32,14 @@ def _adamw(  # type: ignore[no-untyped-def]
     tl.store(gradient + at, 0.0)
 
 
-def fused_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tensor) -> None:
-    settings = optimizer.block_settings
-    state = (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.square)
-    _adamw[(len(settings),)](*state, settings, optimizer.updates, divisor, skip, float(rate), **CONSTANTS, num_warps=8)
+def update(
+    state: tuple[Tensor, ...],
+    settings: Tensor,
+    updates: Tensor,
+    divisor: Tensor,
+    skip: Tensor,
+    rate: float,
+    constants: dict[str, float],
+) -> None:
+    """`state`: the flat weights, gradient, mean and square. `settings`: [blocks, 2], each one's rate and decay."""
+    _adamw[(len(settings),)](*state, settings, updates, divisor, skip, float(rate), **constants, num_warps=8)

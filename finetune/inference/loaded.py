@@ -11,7 +11,6 @@ import pandas as pd
 
 from finetune.config.training import Fast
 from finetune.errors import UserError, is_path
-from finetune.inference.few_texts import FewTexts
 from finetune.inference.predictor import PredictOptions, Predictor, input_settings, predictor_for, read_input
 from finetune.runs.results import prediction_frame
 from finetune.runs.run import Run
@@ -31,12 +30,12 @@ class LoadedRun(Run):
         return predictor_for(self, self.options)
 
     @cached_property
-    def _few_texts(self) -> FewTexts:
+    def _only_column(self) -> str:
         data, predictor = self.data, self._predictor
         columns = list(dict.fromkeys([*data.text_columns, *data.features, *predictor.numeric, *predictor.extra]))
         if len(columns) > 1:
             raise UserError(f"{self} reads several columns ({', '.join(columns)}). Pass a DataFrame that has them.")
-        return FewTexts(columns[0], self.data.targets)
+        return columns[0]
 
     def predict(
         self, source: Any, *, join: Any = None, encoding: str = "utf-8", columns: list[str] | None = None
@@ -46,17 +45,15 @@ class LoadedRun(Run):
         A DataFrame's or a Series' index is kept, so the result can be assigned to it.
         """
         predictor = self._predictor
-        if isinstance(source, list) and join is None and (rows := self._few_texts.rows(source)) is not None:
-            return self._few_texts.result(predictor.predict(rows))
         data = input_settings(self, join=join, encoding=encoding, columns=columns)
         if isinstance(source, np.ndarray) and source.ndim != 1:
             raise UserError(f"An array of texts must have one dimension, not {source.ndim}. Or pass a DataFrame.")
         if isinstance(source, list | tuple | np.ndarray | pd.Series):
-            source, data = pd.DataFrame({self._few_texts.column: source}, copy=False), replace(data, id=None)
+            source, data = pd.DataFrame({self._only_column: source}, copy=False), replace(data, id=None)
         elif isinstance(source, str) and not _may_be_a_table(source):
             raise UserError(f'"{source[:80]}" is not a file. To score one text, put it in a list: predict([text]).')
         data, chunks = read_input(source, data, predictor)
-        frames = [prediction_frame(rows, predictor.predict(rows), data) for rows in chunks]
+        frames = [prediction_frame(rows[data.id_column], predictor.predict(rows), self.task) for rows in chunks]
         result = frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
         if isinstance(source, pd.DataFrame):
             result.index = source.index

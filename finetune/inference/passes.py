@@ -1,6 +1,5 @@
 """The one loop that applies a model without gradients, over all the visible GPUs."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from finetune.data.batch import Batcher, PackedBatch, split_passes
 from finetune.errors import UserError
+from finetune.launch import process_count
 from finetune.model.backbones.source import BackboneSource
 from finetune.runtime.device import Compute, default_device
 from finetune.runtime.processes import owners
@@ -62,7 +62,7 @@ def run_passes(
 
 def devices() -> list[torch.device]:
     """Every visible GPU, unless this is one of several processes that each have their own."""
-    if (device := default_device()).type == "cpu" or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if (device := default_device()).type == "cpu" or process_count() > 1:
         return [device]
     others = [index for index in range(torch.cuda.device_count()) if index != device.index]
     return [device, *(torch.device("cuda", index) for index in others)]
@@ -93,7 +93,7 @@ def spread_passes(
     def run(index: int, rows: np.ndarray) -> np.ndarray:
         compute = computes[index]
         with _current(compute.device):
-            return run_passes(functions[index], batcher, rows, compute, compute.inference_budget(source))
+            return run_passes(functions[index], batcher, rows, compute, compute.inference_budget(source.width))
 
     if count == 1:
         return run(0, rows)

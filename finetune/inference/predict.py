@@ -1,9 +1,7 @@
 """`finetune predict`: a table of any length in, a file of scores out."""
 
-import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from os import PathLike
@@ -32,9 +30,7 @@ from finetune.runs.run import Run
 from finetune.runtime.processes import Processes
 from finetune.tables.header import Wanted
 from finetune.tables.sources import read_pieces, source_name
-from finetune.tables.writers import write_csv
-
-Writer = Callable[[Iterable[pd.DataFrame], Path], None]
+from finetune.tables.writers import writer_for
 
 _RUN_FILES = ("oof.csv", "submission.csv", "rows.parquet", "test.parquet")
 
@@ -60,12 +56,12 @@ def predict(config: PredictConfig) -> Path:
 
 class _Job:
     def __init__(self, config: PredictConfig, run: Run, data: Data, processes: Processes) -> None:
-        self.source, self.processes, self.written = config.input, processes, 0
+        self.source, self.task, self.processes, self.written = config.input, run.task, processes, 0
         self.sample = None if config.sample is None else Sample(config.sample, data)
         self.data = replace(data, id=config.id or data.id or (self.sample.id_column if self.sample else None))
         self.id_required = bool(config.id or (self.sample and data.id))
         # One model is held at a time, so a run that has only one never needs to load it again.
-        single = run.kind in ("train", "rescore") and len(run.predicting_models) == 1
+        single = run.origin.kind == "train" and len(run.predicting_models) == 1
         self.predictor: Predictor = predictor_for(run, PredictOptions(config.trust_code, config.fast, resident=single))
 
     def frames(self) -> Iterator[pd.DataFrame]:
@@ -74,7 +70,7 @@ class _Job:
             say(f'{source_name(self.source)} has no column "{self.data.id}", so its rows are numbered from 0.')
         if (sample := self.sample) is None:
             for rows in chunks:
-                yield prediction_frame(rows, self._predict(rows), data)
+                yield prediction_frame(rows[data.id_column], self._predict(rows), self.task)
             return
         # A pass over the ids alone finds a mismatch before the models have worked for an hour.
         if others := sample.check((rows[data.id_column] for rows in chunks), source_name(self.source)):
@@ -88,7 +84,7 @@ class _Job:
     def _predict(self, rows: pd.DataFrame) -> np.ndarray:
         """Under a launcher, each process takes every so many rows."""
         rank, count = self.processes.rank, self.processes.count
-        result = np.empty((len(rows), len(self.data.targets)))
+        result = np.empty((len(rows), len(self.task.outputs)))
         own = self.predictor.predict(rows.iloc[rank::count].reset_index(drop=True))
         for process, values in enumerate(self.processes.gather(own)):
             result[process::count] = values
@@ -96,12 +92,6 @@ class _Job:
         if len(rows) == CHUNK_ROWS:
             say(f"Scored {self.written:,} rows.")
         return result
-
-
-def writer_for(path: Path) -> Writer:
-    if (writer := _WRITERS.get(path.suffix.lower())) is None:
-        raise UserError(f"output={path} must end in {', '.join(_WRITERS)}. Rename it.")
-    return writer
 
 
 def check_output(output: Path, data: Data, sources: list[Any]) -> None:
@@ -121,30 +111,3 @@ def check_output(output: Path, data: Data, sources: list[Any]) -> None:
         raise UserError(f"output={output} would overwrite a file that holds no predictions. Choose another.") from None
     if texts := [name for piece in pieces for name in piece.columns if name != data.id]:
         raise UserError(f'output={output} would overwrite a table with the texts "{texts[0]}". Choose another output.')
-
-
-def _csv(frames: Iterable[pd.DataFrame], path: Path) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        for index, frame in enumerate(frames):
-            write_csv(frame, file, header=index == 0)
-
-
-def _json_lines(frames: Iterable[pd.DataFrame], path: Path) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for frame in frames:  # pandas' own writer rounds.
-            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in frame.to_dict("records"))
-
-
-def _parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    with ExitStack() as stack:
-        file = None
-        for frame in frames:
-            table = pa.Table.from_pandas(frame, preserve_index=False)
-            file = file or stack.enter_context(parquet.ParquetWriter(path, table.schema))
-            file.write_table(table)
-
-
-_WRITERS: dict[str, Writer] = {".csv": _csv, ".jsonl": _json_lines, ".parquet": _parquet}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
 from itertools import chain
 from typing import Any, Protocol
 
@@ -16,8 +15,6 @@ from finetune.runs.run import Run
 from finetune.tables.header import MissingColumn
 from finetune.tables.rows import stream_rows
 from finetune.tables.sources import EncodedFile
-
-_MODULES = {"train": "network", "rescore": "network", "probe": "probe", "blend": "ensemble", "stack": "ensemble"}
 
 CHUNK_ROWS = 20_000
 """Enough to repay loading each model again, and few enough for members to find them in the token cache."""
@@ -47,9 +44,7 @@ class Predictor(Protocol):
 
 def predictor_for(run: Run, options: PredictOptions) -> Predictor:
     run.require_weights()
-    if run.kind not in _MODULES:
-        raise UserError(f'{run} is a "{run.kind}" run, which this version of finetune does not know. Upgrade it.')
-    return import_module(f"finetune.predict.{_MODULES[run.kind]}").Predictor(run, options)
+    return run.traits.predictor(run, options)
 
 
 def input_settings(run: Run, *, join: Any = None, encoding: str = "utf-8", columns: list[str] | None = None) -> Data:

@@ -34,7 +34,7 @@ class Head(nn.Module):
     feature_gain: Tensor
 
     def __init__(
-        self, pooling: Pooling, *, width: int, depth: int, targets: int, features: int, trust_code: bool = True
+        self, pooling: Pooling, *, width: int, depth: int, outputs: int, features: int, trust_code: bool = True
     ) -> None:
         super().__init__()
         self.layers = resolve_layers(pooling.layers, depth, "pooling.layers")
@@ -44,21 +44,21 @@ class Head(nn.Module):
         self.mix = nn.Parameter(torch.zeros(len(self.layers))) if pooling.mix == "learned" else None
         width *= len(self.layers) if self.mix is None else 1
         self.pooling = build(
-            "pooling", pooling._target_, pooling.options, trust_code=trust_code, width=width, targets=targets
+            "pooling", pooling._target_, pooling.options, trust_code=trust_code, width=width, targets=outputs
         )
         self.unit: str | None = getattr(self.pooling, "unit", None)
-        shape = _pooled_shape(self.pooling, self.unit, width, targets)
+        shape = _pooled_shape(self.pooling, self.unit, width, outputs)
         self.pooled_width = shape.numel()
 
         self.features = nn.Sequential(nn.Linear(features, FEATURE_WIDTH), nn.GELU()) if features else None
-        self.output = nn.Linear(shape[-1] + (FEATURE_WIDTH if features else 0), targets)
+        self.output = nn.Linear(shape[-1] + (FEATURE_WIDTH if features else 0), outputs)
         # Near zero, so that training starts from the mean; not zero, so that the first step reaches the backbone.
         nn.init.normal_(self.output.weight, std=0.02 / self.output.in_features**0.5)
         nn.init.zeros_(self.output.bias)
 
-        self.register_buffer("target_shift", torch.zeros(targets, dtype=torch.float64))
-        self.register_buffer("target_scale", torch.ones(targets, dtype=torch.float64))
-        self.register_buffer("target_start", torch.zeros(targets))
+        self.register_buffer("target_shift", torch.zeros(outputs, dtype=torch.float64))
+        self.register_buffer("target_scale", torch.ones(outputs, dtype=torch.float64))
+        self.register_buffer("target_start", torch.zeros(outputs))
         self.register_buffer("squashed", torch.tensor(False))
         self.register_buffer("feature_mean", torch.zeros(features, dtype=torch.float64))
         self.register_buffer("feature_gain", torch.ones(features, dtype=torch.float64))

@@ -12,8 +12,6 @@ from torch.nn import functional
 
 from finetune.config.training import TrainConfig
 from finetune.data.batch import Batcher, PackedBatch
-from finetune.data.encode import encode
-from finetune.errors import UserError
 from finetune.model.adapters import Lora
 from finetune.model.backbones.load import load_backbone
 from finetune.model.backbones.packed import Stored
@@ -24,8 +22,8 @@ from finetune.runtime.device import Compute
 HEAD = "head.safetensors"
 
 
-def new_head(config: TrainConfig, source: BackboneSource, trust_code: bool = True) -> Head:
-    sizes = {"targets": len(config.data.targets), "features": len(config.data.features)}
+def new_head(config: TrainConfig, source: BackboneSource, outputs: int, trust_code: bool = True) -> Head:
+    sizes = {"outputs": outputs, "features": len(config.data.features)}
     return Head(config.pooling, width=source.width, depth=source.depth, trust_code=trust_code, **sizes)
 
 
@@ -38,11 +36,18 @@ def stored_source(folder: Path, base: str | Path) -> BackboneSource:
 
 class Regressor(nn.Module):
     def __init__(
-        self, config: TrainConfig, source: BackboneSource, compute: Compute, *, training: bool, trust_code: bool = True
+        self,
+        config: TrainConfig,
+        source: BackboneSource,
+        compute: Compute,
+        outputs: int,
+        *,
+        training: bool,
+        trust_code: bool = True,
     ) -> None:
         super().__init__()
         adapter = config.adapter
-        self.head = new_head(config, source, trust_code).to(compute.device)
+        self.head = new_head(config, source, outputs, trust_code).to(compute.device)
         dropout = config.model.dropout if training else 0.0
         frozen = adapter.kind != "none" or not training
         self.backbone = load_backbone(source, dropout, adapter.kind == "qlora", compute, frozen)
@@ -82,12 +87,7 @@ def make_batcher(
     rows: pd.DataFrame, config: TrainConfig, source: BackboneSource, unit: str | None, length: int
 ) -> Batcher:
     """`unit` is the per-token array that the head pools by."""
-    encoded = encode(rows, config.data, source.tokenizer, length, arrays=[unit] if unit else [])
-    if (highest := encoded.ids.max(initial=0)) >= (words := getattr(source.config, "vocab_size", highest + 1)):
-        raise UserError(
-            f'The tokenizer of "{source.name}" gives token {highest:,}, and its model has {words:,} embeddings. '
-            "After adding tokens, call resize_token_embeddings and save the model again."
-        )
+    encoded = source.encode(rows, config.data, length, [unit] if unit else [])
     features = rows[config.data.features].to_numpy(float) if config.data.features else None
     return Batcher(encoded, features=features, window=source.position_limit, part=config.pooling.part, unit=unit)
 

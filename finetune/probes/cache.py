@@ -7,9 +7,8 @@ With a file for each layer and pooling, any subset of what was once computed is 
 """
 
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,8 +20,9 @@ from safetensors.numpy import load_file, save_file
 from finetune.config.data import Data
 from finetune.config.parse import to_dict
 from finetune.config.probes import Embed, ProbeConfig
-from finetune.console import say
+from finetune.console import Progress, say
 from finetune.errors import UserError, user_path
+from finetune.launch import is_main_process
 from finetune.model.backbones.source import resolve_layers
 from finetune.runs.files import atomic_file, digest, read_json, write_json
 from finetune.tables.rows import fingerprint
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 # Raised when the same texts and settings come to give other embeddings.
 _VERSION = 1
-
-_SECONDS_BETWEEN_LINES = 30
 
 
 def cache_folder(settings: Embed) -> Path:
@@ -134,29 +132,9 @@ class Embeddings:
                 f"{self.name}: embedding {len(encoded):,} {key} rows of {encoded.lengths.mean():,.0f} tokens on "
                 f"average; {encoded.cut.mean():.1%} are cut at embed.max_length={self._config.embed.max_length}."
             )
-            with _progress(int(batcher.costs.sum())) as advance:
-                found[key] = self._embedder.embed(batcher, advance)
+            with Progress("Embedding", int(batcher.costs.sum()), speak=is_main_process()) as progress:
+                found[key] = self._embedder.embed(batcher, progress.advance)
             self._cache.write(self._tables[key], self._layers, found[key])
         if self._missing:
             self._embedder.unload()
         return found
-
-
-@contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and otherwise a line now and then."""
-    from rich import get_console
-    from rich.progress import Progress
-
-    terminal, last_line = get_console().is_terminal, time.monotonic()
-    with Progress(transient=True, disable=not terminal, speed_estimate_period=600) as bar:
-        task = bar.add_task("Embedding", total=total)
-
-        def advance(tokens: int) -> None:
-            nonlocal last_line
-            bar.advance(task, tokens)
-            if not terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                say(f"  {bar.tasks[0].percentage:.0f}%, {bar.tasks[0].time_remaining or 0:,.0f} s left")
-
-        yield advance

@@ -13,7 +13,7 @@ from finetune.config.data import Data
 from finetune.config.probes import Embed
 from finetune.config.training import Fast
 from finetune.data.batch import Batcher, PackedBatch, Segments, ranges, upload
-from finetune.data.encode import Encoded, encode
+from finetune.data.encode import Encoded
 from finetune.errors import UserError
 from finetune.fast.paths import speed_up
 from finetune.inference.passes import computes_for, spread_passes
@@ -58,9 +58,7 @@ class Embedder:
 
     def batcher(self, rows: pd.DataFrame) -> Batcher:
         spans, window = self.settings.spans, self.source.position_limit
-        encoded = encode(
-            rows, self.data, self.source.tokenizer, self.settings.max_length, arrays=["span"] * bool(spans)
-        )
+        encoded = self.source.encode(rows, self.data, self.settings.max_length, ["span"] * bool(spans))
         if spans:
             return SpanBatcher(encoded, span_tokens(encoded, rows, self.data, spans), window)
         return Batcher(encoded, window=window)

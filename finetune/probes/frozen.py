@@ -1,7 +1,6 @@
 """Prediction with a probe: its backbones' embeddings, then its stored heads."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +10,6 @@ from safetensors.numpy import load_file
 from finetune.config.parse import parse
 from finetune.config.probes import ProbeConfig
 from finetune.inference.predictor import PredictOptions
-from finetune.model.backbones.source import BackboneSource, save_copy
 from finetune.probes.spans import span_offsets
 from finetune.probes.stored_heads import Arrays, Inputs, apply_head
 from finetune.runs.files import reading
@@ -32,7 +30,7 @@ def assemble(vectors: Sequence[np.ndarray], rows: pd.DataFrame, config: ProbeCon
     return Inputs(embeddings, features, span_offsets(rows, config.data, config.embed.spans))
 
 
-class Predictor:
+class ProbePredictor:
     def __init__(self, run: Run, options: PredictOptions) -> None:
         self.run, self.options = run, options
         self.config = parse(ProbeConfig, run.config)
@@ -43,7 +41,7 @@ class Predictor:
 
     def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
         if not len(rows):
-            return np.empty((0, len(self.config.data.targets)))
+            return np.empty((0, len(self.run.task.outputs)))
         if model is None:
             return self.apply(self._embed(rows), np.arange(len(rows)), self.run.predicting_models)
         # A teacher labels the same pool once for each fold, and all folds share the backbones.
@@ -70,25 +68,10 @@ class Predictor:
 
         if not self._embedders:
             data, settings, fast = self.config.data, self.config.embed, self.options.fast
-            self._embedders = [Embedder(name, data, settings, fast) for name in _backbones(self.run)]
+            self._embedders = [Embedder(name, data, settings, fast) for name in self.run.bases()]
         vectors = []
         for embedder in self._embedders:
             vectors += embedder.embed(embedder.batcher(rows))
             if not self.options.resident:
                 embedder.unload()
         return assemble(vectors, rows, self.config)
-
-
-def _backbones(run: Run) -> list[str]:
-    """An export's own copies, or else the backbones that the run names, which must not have changed."""
-    names = run.config["model"]["backbone"]
-    if run.exported:
-        return [str(run.path / f"base-{index}") for index in range(len(names))]
-    run.require_backbones(names)
-    return names
-
-
-def save_base(run: Run, folder: Path, half: bool) -> None:
-    """Copy the backbones into an export of `run` in `folder`."""
-    for index, name in enumerate(_backbones(run)):
-        save_copy(BackboneSource(name), folder / f"base-{index}", half)

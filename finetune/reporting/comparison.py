@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from finetune import metrics
 from finetune.errors import UserError, suggest
-from finetune.runs.oof import other_labels, predictions_of, unique_ids
-from finetune.runs.run import FOREIGN, Run
+from finetune.metrics import Metric
+from finetune.runs.oof import other_labels, places_of
+from finetune.runs.run import Run
 from finetune.tables.folds import unit_codes
 
 RESAMPLES = 2000
@@ -35,7 +35,7 @@ class Entry:
 
 @dataclass
 class Comparison:
-    metric: str
+    metric: Metric
     # The run whose scored rows, labels, folds and texts the others are matched to.
     reference: Run
     rows: pd.DataFrame
@@ -46,15 +46,11 @@ class Comparison:
 
     @property
     def targets(self) -> list[str]:
-        return self.reference.data.targets
+        return self.reference.task.outputs
 
     @cached_property
     def truth(self) -> np.ndarray:
-        return self.rows[self.targets].to_numpy(float)
-
-    @cached_property
-    def one_choice(self) -> bool:
-        return metrics.exclusive(self.truth)
+        return self.reference.task.labels(self.rows)
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -66,7 +62,7 @@ class Comparison:
     def score(self, decided: np.ndarray, rows: np.ndarray | slice = slice(None)) -> float:
         """The score on those of `rows` that are predicted."""
         decided = decided[rows]
-        return metrics.score_decided(self.metric, predicted(self.truth[rows], decided), decided, self.one_choice)
+        return self.metric.score_decided(predicted(self.truth[rows], decided), decided)
 
 
 def predicted(truth: np.ndarray, *predictions: np.ndarray) -> np.ndarray:
@@ -79,7 +75,7 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
     scored, left_out = [], []
     for run in runs:
         try:
-            if np.isnan(predictions_of(run.require_oof(), run.data.targets)).all():
+            if np.isnan(run.task.predictions(run.require_oof())).all():
                 raise UserError(f"{run} has no predictions yet.")
             scored.append(run)
         except UserError as error:
@@ -87,14 +83,15 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
     if not scored:
         raise UserError(f"There is nothing to report on. {left_out[0][1]}")
     reference = _reference(scored, group)
-    rows, metric = reference.rows, metric or reference.metric
-    truth, folds = rows[reference.data.targets].to_numpy(float), rows["fold"].to_numpy()
-    metrics.check_labels(metric, truth, reference.data.targets)
+    rows, task = reference.rows, reference.task
+    chosen = task.metric(metric or reference.metric)
+    truth, folds = task.labels(rows), rows["fold"].to_numpy()
+    task.check(rows, chosen.name)
     group = group or reference.config["cv"].get("group")
     if group and group not in rows:
         raise UserError(f'group: {reference} did not keep a column "{group}". {suggest(group, rows.columns)}')
-    baseline = metrics.baseline(metric, truth, folds)[folds >= 0]
-    comparison = Comparison(metric, reference, rows[folds >= 0].reset_index(drop=True), baseline, group, [], left_out)
+    baseline = task.baseline(chosen, truth, folds)[folds >= 0]
+    comparison = Comparison(chosen, reference, rows[folds >= 0].reset_index(drop=True), baseline, group, [], left_out)
     for run in scored:
         try:
             comparison.entries.append(_line_up(run, comparison))
@@ -102,7 +99,7 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
             if run is reference:
                 raise
             left_out.append((run, str(error)))
-    comparison.entries.sort(key=lambda entry: (not entry.whole, metrics.as_loss(comparison.metric, entry.score)))
+    comparison.entries.sort(key=lambda entry: (not entry.whole, chosen.as_loss(entry.score)))
     if len({entry.run.path.name for entry in comparison.entries}) == len(comparison.entries):
         comparison.entries = [replace(entry, name=entry.run.path.name) for entry in comparison.entries]
     return comparison
@@ -115,7 +112,7 @@ def _reference(runs: list[Run], group: str | None) -> Run:
 
     def fitness(run: Run) -> tuple[int, ...]:
         has_groups = group in run.rows if group else bool(run.config["cv"].get("group"))
-        return votes[tables[run]], tables[run][0], has_groups, run.kind != FOREIGN, run.complete
+        return votes[tables[run]], tables[run][0], has_groups, not run.foreign, run.complete
 
     return max(runs, key=fitness)
 
@@ -123,27 +120,26 @@ def _reference(runs: list[Run], group: str | None) -> Run:
 def _line_up(run: Run, comparison: Comparison) -> Entry:
     reference, targets, truth = comparison.reference, comparison.targets, comparison.truth
     apart = "Report on it separately."
-    if missing := [target for target in targets if target not in run.data.targets]:
+    if missing := [target for target in targets if target not in run.task.outputs]:
         raise UserError(f'{run} does not predict "{missing[0]}", as {reference} does. {apart}')
     oof = run.require_oof()
     oof = oof[oof["fold"] >= 0]
-    ids = unique_ids(oof, run.data.id_column, f"The oof.csv of {run}")
-    places = ids.get_indexer(pd.Index(comparison.rows[reference.data.id_column]))
+    places = places_of(comparison.rows[reference.data.id_column], oof, run.data.id_column, f"The oof.csv of {run}")
     shared = places >= 0
-    if not shared.any() or other_labels(oof[targets].to_numpy(float)[places[shared]], truth[shared]).any():
+    if not shared.any() or other_labels(reference.task.labels(oof)[places[shared]], truth[shared]).any():
         raise UserError(f"{run} has other {'labels' if shared.any() else 'ids'} than {reference}. {apart}")
-    predictions = np.where(shared[:, None], predictions_of(oof, targets)[places], np.nan)
+    predictions = np.where(shared[:, None], reference.task.predictions(oof)[places], np.nan)
     folds, done = oof["fold"].to_numpy()[places], ~np.isnan(predictions).any(1)
     predictions[~done] = np.nan
     decided = predictions.copy()
-    decided[done] = metrics.decide(comparison.metric, truth[done], predictions[done], folds[done])
+    decided[done] = comparison.metric.decide(truth[done], predictions[done], folds[done])
     whole = bool((done | np.isnan(truth).all(1)).all())
     notes = {
         f"{'incomplete: ' * (not run.complete)}only {done.sum():,} of the {len(truth):,} rows": not whole,
-        f"{len(ids) - shared.sum():,} further rows are not compared": len(ids) > shared.sum(),
+        f"{len(oof) - shared.sum():,} further rows are not compared": len(oof) > shared.sum(),
         "other folds": (folds != comparison.rows["fold"].to_numpy())[shared].any(),
         "chosen on validation, so optimistic": run.selected_on_validation,
-        f"made for {run.metric}": run.kind != FOREIGN and run.metric != comparison.metric,
+        f"made for {run.metric}": not run.foreign and run.metric != comparison.metric.name,
     }
     found = [note for note, applies in notes.items() if applies]
     return Entry(run, str(run), predictions, decided, found, whole, comparison.score(decided))
@@ -182,7 +178,7 @@ class Bootstrap:
 
     def _scores(self, truth: np.ndarray, decided: np.ndarray) -> np.ndarray:
         """The score on the rows as they are, then on each resample."""
-        terms = metrics.row_terms(self.comparison.metric, truth, decided, self.comparison.one_choice)
+        terms = self.comparison.metric.row_terms(truth, decided)
         sums = np.column_stack([np.bincount(self.blocks, term) for term in terms.reshape(len(terms), -1).T])
         totals = np.vstack([sums.sum(0), self.draws @ sums])
-        return metrics.from_sums(self.comparison.metric, totals.reshape(-1, *terms.shape[1:]))
+        return self.comparison.metric.from_sums(totals.reshape(-1, *terms.shape[1:]))

@@ -13,7 +13,7 @@ from finetune.reporting.comparison import Comparison, Entry
 from finetune.reporting.scores import Cell, Table, main_text, number
 from finetune.runs.files import read_json
 from finetune.runs.identity import flatten
-from finetune.runs.run import COMBINED, Run
+from finetune.runs.run import Run
 
 MOST_CURVES = 12
 MOST_CURVES_A_RUN = 10
@@ -58,7 +58,7 @@ def differing_settings(comparison: Comparison) -> dict[str, Table]:
 
 def _settings(run: Run) -> tuple[str, dict[str, Any]]:
     """A run's kind and settings. A rescore counts as the run that it scores, at another length."""
-    if run.kind == "rescore":
+    if run.traits.through == "source":
         with suppress(UserError):  # Its source may have been deleted.
             kind, settings = _settings(run.source("source"))
             return kind, settings | flatten(run.config)
@@ -102,9 +102,7 @@ def predicted_against_true(comparison: Comparison) -> list[Chart]:
 
 def blend_weights(comparison: Comparison) -> dict[str, Table]:
     """What each blend or stack gives to each of its inputs."""
-    return {
-        entry.name: table for entry in comparison.entries if entry.run.kind in COMBINED and (table := _weights(entry))
-    }
+    return {entry.name: table for entry in comparison.entries if entry.run.combined and (table := _weights(entry))}
 
 
 def _weights(entry: Entry) -> Table | None:

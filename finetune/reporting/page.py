@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from finetune import metrics
 from finetune.config.outputs import ReportConfig
 from finetune.console import printable, say, show_table
 from finetune.reporting import details, scores
@@ -41,7 +40,7 @@ def _render(comparison: Comparison, places: list[Place], worst: int) -> str:
         "comparison": comparison,
         "places": places,
         "baseline": comparison.score(comparison.baseline),
-        "direction": "higher" if metrics.higher_is_better(comparison.metric) else "lower",
+        "direction": "higher" if comparison.metric.higher_is_better else "lower",
         "axis": _interval_axis(places),
         "resampling": _resampling(comparison),
         "settings": details.differing_settings(comparison),
@@ -96,7 +95,7 @@ def _show_ranking(comparison: Comparison, places: list[Place]) -> None:
             [place.rank, str(entry.run), number(entry.score, like=like), value, interval, "; ".join(entry.notes)]
         )
     lines.append(["", BASELINE, number(comparison.score(comparison.baseline), like=like), "", "", ""])
-    header = ["", "run", comparison.metric, "from best", "95% interval", "notes"]
+    header = ["", "run", comparison.metric.name, "from best", "95% interval", "notes"]
     used = [column for column in range(len(header)) if any(line[column] for line in lines)]
     show_table([header[column] for column in used], ([line[column] for column in used] for line in lines))
     if len(places) > 1:

@@ -8,9 +8,7 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from finetune import metrics
 from finetune.reporting.comparison import Bootstrap, Comparison, Difference, Entry, predicted
-from finetune.runs.run import FOREIGN
 
 BASELINE = "predicting the mean"
 MOST_SLICES = 60
@@ -65,9 +63,9 @@ def ranking(comparison: Comparison) -> list[Place]:
     best, places = comparison.entries[0], []
     bootstrap = Bootstrap(comparison) if len(comparison.entries) > 1 else None
     for rank, entry in enumerate(comparison.entries, 1):
-        record = {} if entry.run.kind == FOREIGN else entry.run.metrics
+        record = {} if entry.run.foreign else entry.run.metrics
         difference = bootstrap.difference(entry, best) if bootstrap and entry is not best else None
-        test = record.get("test") if entry.run.metric == comparison.metric else None
+        test = record.get("test") if entry.run.metric == comparison.metric.name else None
         places.append(Place(str(rank) if entry.whole else "–", entry, difference, test, record.get("seconds")))
     return places
 
@@ -76,7 +74,7 @@ def by_target(comparison: Comparison) -> Table | None:
     if len(comparison.targets) < 2:
         return None
     scores = [
-        metrics.per_target(comparison.metric, predicted(comparison.truth, decided), decided)
+        comparison.metric.per_target(predicted(comparison.truth, decided), decided)
         for decided in (*(entry.decided for entry in comparison.entries), comparison.baseline)
     ]
     counts = (~np.isnan(comparison.truth)).sum(0).tolist()
@@ -97,7 +95,7 @@ def by_group(comparison: Comparison) -> Table | None:
     slices = _slices(comparison.rows[comparison.group])
     largest = sorted(slices, key=lambda group: -len(slices[group]))[:MOST_SLICES]
     best = comparison.entries[0].decided
-    largest.sort(key=lambda group: metrics.as_loss(comparison.metric, comparison.score(best, slices[group])))
+    largest.sort(key=lambda group: comparison.metric.as_loss(comparison.score(best, slices[group])))
     note = f"The largest {len(largest)} of {len(slices):,} groups." if len(largest) < len(slices) else ""
     return _by_slice(comparison, {str(group): slices[group] for group in reversed(largest)}, note)
 
@@ -173,7 +171,7 @@ def _score_table(
 ) -> Table:
     """`scores` has one array for each entry, then the baseline's. Each column's best whole run is marked."""
     runs = pd.DataFrame(np.array(scores[:-1])[[entry.whole for entry in entries]])
-    best = (runs.max() if metrics.higher_is_better(comparison.metric) else runs.min()).to_numpy()
+    best = (runs.max() if comparison.metric.higher_is_better else runs.min()).to_numpy()
     likes = scores[0] if own_scales else np.full(len(counts), comparison.entries[0].score)
 
     def cells(values: np.ndarray, style: str = "") -> list[Cell]:

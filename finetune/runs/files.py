@@ -23,7 +23,6 @@ _STAGE = ".finetune-partial-"
 # safetensors and tokenizers raise their own error types, which carry only the system's wording.
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
-FORMAT = 1
 
 ENDED_EARLY = "ended-early.txt"
 """In a trial that its sweep pruned, or that failed."""
@@ -31,7 +30,7 @@ ENDED_EARLY = "ended-early.txt"
 FINAL = "full-0"
 """A blend's or a stack's model that was fitted on every fold. It combines each member's own prediction of new text."""
 
-_MANIFEST_KEYS = ("kind", "identity", "models", "sources", "made_from")
+PREDICTIONS, SUMMARY, CHECKPOINTS = "predictions.safetensors", "summary.json", "checkpoints"
 
 
 @contextmanager
@@ -223,18 +222,6 @@ def lock(folder: Path, name: str, *, wait: bool) -> Iterator[None]:
         yield
     finally:
         held.release()
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_json(folder / "run.json")
-    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
-        raise UserError(f"{shown(folder)}/run.json was not written by finetune. Rename it, or choose another folder.")
-    if manifest["format"] > FORMAT:
-        raise UserError(
-            f"{shown(folder)} is in run format {manifest['format']}, and this version of finetune reads format "
-            f"{FORMAT}. Upgrade finetune."
-        )
-    return with_keys(manifest, _MANIFEST_KEYS, folder / "run.json")
 
 
 def is_run(path: Path) -> bool:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,21 +13,24 @@ import pandas as pd
 
 from finetune.config.deciding import deciding_settings
 from finetune.config.parse import to_dict
+from finetune.config.training import TrainConfig
 from finetune.errors import UserError, user_path
 from finetune.runs.files import (
-    FORMAT,
     atomic_file,
+    backbone_fingerprint,
     digest,
     lock,
-    read_manifest,
+    pinned_backbone,
     read_yaml,
     remove_leftovers,
     shown,
     write_json,
     write_yaml,
 )
+from finetune.runs.formats import FORMAT, read_manifest
 from finetune.runs.run import SHARED_SETTINGS, Run
 from finetune.tables.rows import fingerprint
+from finetune.tasks import Task
 
 _IN_ROWS = {"training rows": "contents, order or folds", "test rows": "contents or order"}
 
@@ -38,6 +42,7 @@ def start_run(
     test: pd.DataFrame | None,
     *,
     name: str,
+    task: Task | None = None,
     sources: Mapping[str, Sequence[Run]] = {},
     inputs: Mapping[str, str] = {},
     inherited: Mapping[str, Any] | None = None,
@@ -64,14 +69,16 @@ def start_run(
         "format": FORMAT,
         "kind": kind,
         "identity": identity,
+        "task": (task or Task.of(rows, settings["data"]["targets"])).stored(),
         "models": model_names(rows, settings["cv"].get("full_fits", 0)),
         "sources": {role: [_reference(run, folder) for run in runs] for role, runs in sources.items() if runs},
         "made_from": made_from,
     }
     _check_free(folder, manifest)  # Before the lock, whose file would be a change to a folder that is not ours.
     with lock(folder, "start", wait=True):
-        if _check_free(folder, manifest) != manifest:  # New, or its sources have moved.
-            write_json(folder / "run.json", manifest)
+        found = _check_free(folder, manifest)
+        if found is None or found["sources"] != manifest["sources"]:  # New, or its sources have moved.
+            write_json(folder / "run.json", (found or manifest) | {"sources": manifest["sources"]})
         remove_leftovers(folder)
         _write_settings(folder / "config.yaml", settings, inputs)
         for file, frame in (("rows.parquet", rows), ("test.parquet", test)):
@@ -208,3 +215,15 @@ def own_file(key: str, target: str) -> OwnFile | None:
     if not path.is_file():
         raise UserError(f"{key}: there is no file {path}. A relative path starts at the working folder.")
     return OwnFile(path, name, path.read_bytes())
+
+
+def pin_files(config: TrainConfig) -> tuple[TrainConfig, dict[str, str]]:
+    """The settings with absolute paths to their files, and the fingerprints that stand for those in the identity."""
+    config = replace(config, model=replace(config.model, backbone=pinned_backbone(config.model.backbone)))
+    inputs = {"model.backbone": backbone_fingerprint(config.model.backbone)}
+    for name in ("pooling", "loss"):
+        section, key = getattr(config, name), f"{name}._target_"
+        if file := own_file(key, section._target_):
+            config = replace(config, **{name: replace(section, _target_=file.target)})
+            inputs[key] = file.fingerprint
+    return config, inputs

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from finetune import metrics
 from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.tables.cells import first
 from finetune.tables.rows import load_rows, text_keys
 from finetune.tables.sources import column_names
+from finetune.tasks import Task
 
 _ID = re.compile(r"(^|[\W_])id$", re.IGNORECASE)
 _LAYOUT = 'It needs an id column, "fold", and for each target the label and "pred_<target>".'
@@ -22,24 +22,11 @@ _LABEL_TOLERANCE = 1e-3
 """As a share of a target's standard deviation: other programs round their labels."""
 
 
-def prediction_columns(targets: Sequence[str]) -> list[str]:
-    return [f"pred_{target}" for target in targets]
-
-
-def predictions_of(oof: pd.DataFrame, targets: Sequence[str]) -> np.ndarray:
-    return oof[prediction_columns(targets)].to_numpy(float)
-
-
-def score_oof(oof: pd.DataFrame, targets: list[str], metric: str) -> dict[str, Any]:
-    truth = oof[targets].to_numpy(float)
-    return metrics.summarise(metric, truth, predictions_of(oof, targets), oof["fold"].to_numpy(), targets)
-
-
 def foreign_columns(path: Path) -> tuple[str, list[str]]:
     """The id column and the targets of another program's oof.csv."""
     names = column_names(path)
     targets = [name for name in names if f"pred_{name}" in names]
-    taken = {"fold", *targets, *prediction_columns(targets)}
+    taken = {"fold", *targets, *Task(targets).oof_columns}
     others = [name for name in names if name not in taken and not name.startswith("Unnamed: ")]
     if not targets or not others or "fold" not in names:
         raise UserError(f"{path} has the columns {', '.join(names)}. {_LAYOUT}")
@@ -47,7 +34,7 @@ def foreign_columns(path: Path) -> tuple[str, list[str]]:
 
 
 def read_oof(path: Path, data: Data) -> pd.DataFrame:
-    numeric = ["fold", *data.targets, *prediction_columns(data.targets)]
+    numeric = ["fold", *data.targets, *Task(data.targets).oof_columns]
     oof = load_rows(path, Data(id=data.id_column), labels="none", numeric=numeric)
     folds = oof["fold"].to_numpy()
     if (bad := ~(folds >= -1) | (folds != np.round(folds))).any():
@@ -64,14 +51,18 @@ def read_submission(path: Path, data: Data) -> pd.DataFrame:
     return frame.rename(columns={id_column: data.id_column})
 
 
+def places_of(ids: Any, frame: pd.DataFrame, id_column: str, name: str) -> np.ndarray:
+    """The row of `frame`, which is called `name`, that has each of `ids`, or -1."""
+    if not (theirs := pd.Index(frame[id_column])).is_unique:
+        raise UserError(f'{name} has the id "{theirs[theirs.duplicated()][0]}" twice. Keep one row for each id.')
+    return np.arange(len(ids)) if theirs.equals(pd.Index(ids)) else theirs.get_indexer(pd.Index(ids))
+
+
 def aligned(frame: pd.DataFrame, id_column: str, ids: pd.Index, name: str, other: str) -> pd.DataFrame:
-    """`frame`, which is called `name`, in the order of `ids`, which are those of `other`. They must be the same ids."""
-    theirs = unique_ids(frame, id_column, name)
-    if theirs.equals(ids):
-        return frame
-    places = theirs.get_indexer(ids)
-    if len(theirs) != len(ids) or (places < 0).any():
-        lacking, surplus = ids[places < 0], theirs.difference(ids)
+    """`frame` in the order of `ids`, which are those of `other`. They must be the same ids."""
+    places = places_of(ids, frame, id_column, name)
+    if len(frame) != len(ids) or (places < 0).any():
+        lacking, surplus = ids[places < 0], pd.Index(frame[id_column]).difference(ids)
         found, verb = (lacking, "lacks") if len(lacking) else (surplus, "adds")
         raise UserError(
             f'{name} has other ids than {other}: it {verb} {len(found):,}, such as "{found[0]}". '
@@ -82,16 +73,10 @@ def aligned(frame: pd.DataFrame, id_column: str, ids: pd.Index, name: str, other
 
 def looked_up(frame: pd.DataFrame, id_column: str, ids: pd.Index, name: str) -> pd.DataFrame:
     """The rows of `frame` that have `ids`, in their order. It may hold others too."""
-    places = unique_ids(frame, id_column, name).get_indexer(ids)
+    places = places_of(ids, frame, id_column, name)
     if len(lacking := ids[places < 0]):
         raise UserError(f'{name} lacks {len(lacking):,} of the runs\' ids, such as "{lacking[0]}". Add those rows.')
     return frame.take(places).reset_index(drop=True)
-
-
-def unique_ids(frame: pd.DataFrame, id_column: str, name: str) -> pd.Index:
-    if not (ids := pd.Index(frame[id_column])).is_unique:
-        raise UserError(f'{name} has the id "{ids[ids.duplicated()][0]}" twice. Keep one row for each id.')
-    return ids
 
 
 def other_labels(theirs: np.ndarray, truth: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import platform
 import resource
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -11,15 +12,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from finetune import metrics
-from finetune.config.data import Data
 from finetune.console import say, show_table
-from finetune.runs.files import atomic_file, write_json
-from finetune.runs.oof import prediction_columns, score_oof
+from finetune.runs.files import atomic_file, fold_of, write_json
 from finetune.runs.run import Run
 from finetune.tables.writers import write_csv
+from finetune.tasks import Task
 
 _LIBRARIES = ("finetune", "numpy", "pandas", "torch", "transformers", "peft", "bitsandbytes", "lightgbm")
+
+
+def collect(run: Run, models: Mapping[str, Mapping[str, np.ndarray]], /, **extra: Any) -> None:
+    """Write the run's results from the models that are in so far.
+
+    Each has "validation", for its fold's rows in input order, and "test", where it predicts those.
+    """
+    folds = run.rows["fold"].to_numpy()
+    oof = np.full((len(folds), len(run.task.outputs)), np.nan)
+    for name in (scored := [name for name, found in models.items() if "validation" in found]):
+        oof[folds == fold_of(name)] = models[name]["validation"]
+    tests = [models[name]["test"] for name in run.predicting_models if "test" in models.get(name, ())]
+    test = np.mean(tests, axis=0) if tests else None
+    write_results(run, oof if scored else None, test, complete=models.keys() == set(run.model_names), **extra)
 
 
 def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, complete: bool, **extra: Any) -> None:
@@ -27,7 +40,7 @@ def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, 
 
     oof: [rows, targets], NaN where not predicted. test: [test rows, targets].
     """
-    data = run.data
+    data, task = run.data, run.task
     with run.lock("write-results", wait=True):
         record = run.metrics
         finished = record["complete"]
@@ -36,12 +49,13 @@ def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, 
         if oof is not None and (run.rows["fold"] >= 0).any():
             frame = run.rows[[data.id_column, "fold", *data.targets]]
             predictions = np.where(frame[["fold"]].to_numpy() >= 0, np.asarray(oof, float), np.nan)
-            frame = frame.assign(**dict(zip(prediction_columns(data.targets), predictions.T, strict=True)))
+            frame = frame.assign(**dict(zip(task.oof_columns, predictions.T, strict=True)))
             _write_table(frame, run.path / "oof.csv", keep=finished)
-            record |= score_oof(frame, data.targets, run.metric)
+            record |= run.score_oof(frame)
         if test is not None and (rows := run.test_rows) is not None:
-            _write_table(prediction_frame(rows, test, data), run.path / "submission.csv", keep=finished)
-            record["test"] = _score_test(rows, np.asarray(test, float), data.targets, record)
+            _write_table(prediction_frame(rows[data.id_column], test, task), run.path / "submission.csv", keep=finished)
+            if task.is_labelled(rows):
+                record["test"] = task.metric(run.metric).score(task.labels(rows), test, record.get("thresholds"))
         if not finished:
             selected = bool(record["selected_on_validation"] or extra.get("selected_on_validation"))
             usage = {"versions": _versions(), "seconds": None, "peak_memory": peak_memory()}
@@ -49,10 +63,9 @@ def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, 
             write_json(run.path / "metrics.json", record | usage | extra | state)
 
 
-def prediction_frame(rows: pd.DataFrame, predictions: np.ndarray, data: Data) -> pd.DataFrame:
-    """The layout of submission.csv and of `predict`: the id column, then one column per target."""
-    columns = dict(zip(data.targets, np.asarray(predictions, float).T, strict=True))
-    return pd.DataFrame({data.id_column: rows[data.id_column].array, **columns}, copy=False)
+def prediction_frame(ids: "pd.Series[str]", predictions: np.ndarray, task: Task) -> pd.DataFrame:
+    """The layout of submission.csv and of `predict`."""
+    return pd.DataFrame({str(ids.name): ids.array, **task.columns(predictions)}, copy=False)
 
 
 def peak_memory() -> int:
@@ -87,13 +100,6 @@ def _write_table(frame: pd.DataFrame, path: Path, *, keep: bool) -> None:
     if not (keep and path.exists()):
         with atomic_file(path) as temporary:
             write_csv(frame, temporary)
-
-
-def _score_test(rows: pd.DataFrame, predictions: np.ndarray, targets: list[str], record: dict) -> float | None:
-    if not all(target in rows for target in targets):
-        return None
-    truth = rows[targets].to_numpy(float)
-    return metrics.score(record["metric"], truth, predictions, thresholds=record.get("thresholds"))
 
 
 def _versions() -> dict[str, str]:

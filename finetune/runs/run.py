@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from finetune.commands import RUN_KINDS
 from finetune.config.data import Data
 from finetune.errors import UserError, user_path
-from finetune.runs import oof as tables
 from finetune.runs.files import (
+    CHECKPOINTS,
     FINAL,
-    FORMAT,
     backbone_fingerprint,
     digest,
     file_fingerprint,
@@ -25,7 +25,6 @@ from finetune.runs.files import (
     is_run,
     lock,
     read_json,
-    read_manifest,
     read_yaml,
     reading,
     shown,
@@ -34,9 +33,10 @@ from finetune.runs.files import (
     write_json,
     write_text,
 )
+from finetune.runs.formats import FORMAT, read_manifest
+from finetune.runs.oof import foreign_columns, read_oof, read_submission
+from finetune.tasks import Task
 
-FOREIGN = "foreign"
-COMBINED = ("blend", "stack")
 SHARED_SETTINGS = ("data", "cv", "metric")
 
 _DROPPED = "weights-dropped.txt"
@@ -55,10 +55,14 @@ class Run:
         self._cache: dict[str, tuple[tuple[int, ...], Any]] = {}
         if not is_run(self.path):
             raise UserError(why_not_a_run(self.path, os.fspath(path)))
-        self.manifest: dict[str, Any] = {"format": FORMAT, "kind": FOREIGN, "models": [], "sources": {}}
+        self.manifest: dict[str, Any] = {"format": FORMAT, "kind": "foreign", "models": [], "sources": {}}
         if (self.path / "run.json").exists():
             self.manifest = read_manifest(self.path)
         self.kind: str = self.manifest["kind"]
+        if self.kind not in RUN_KINDS:
+            raise UserError(f'{self} is a "{self.kind}" run, which this version of finetune does not know. Upgrade it.')
+        self.traits = RUN_KINDS[self.kind]
+        self.foreign, self.combined = self.traits.predictor_path is None, self.traits.through == "members"
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -80,25 +84,30 @@ class Run:
     @cached_property
     def config(self) -> dict[str, Any]:
         """Every resolved setting. `data`, `cv` and `metric` are there in every kind of run."""
-        if self.kind == FOREIGN:
-            id_column, targets = tables.foreign_columns(self.path / "oof.csv")
+        if self.foreign:
+            id_column, targets = foreign_columns(self.path / "oof.csv")
             return {"data": {"id": id_column, "targets": targets}, "cv": {}, "metric": "mcrmse"}
         config = with_keys(read_yaml(file := self.path / "config.yaml"), SHARED_SETTINGS, file)
         if self.exported and self.manifest["exported"].get("code"):  # Its own copy of the user's pooling file.
             config["pooling"]["_target_"] = str(self.path / config["pooling"]["_target_"])
         return config
 
-    @property
-    def bundled_base(self) -> Path | None:
-        """In an export, the backbone that this run's adapters need. Runs on the same backbone share one copy."""
-        base = self.manifest.get("exported", {}).get("base")
-        return self.path / base if base else None
-
     @cached_property
     def data(self) -> Data:
         from finetune.config.parse import parse
 
-        return Data(**self.config["data"]) if self.kind == FOREIGN else parse(Data, self.config["data"])
+        return Data(**self.config["data"]) if self.foreign else parse(Data, self.config["data"])
+
+    @cached_property
+    def task(self) -> Task:
+        """Where none is stored, it follows from the labels. An export has none, and scores nothing by them."""
+        if "task" in self.manifest:
+            return Task.restore(self.manifest["task"])
+        return Task(self.data.targets) if self.exported else Task.of(self.rows, self.data.targets)
+
+    def score_oof(self, oof: pd.DataFrame) -> dict[str, Any]:
+        task = self.task
+        return task.summarise(self.metric, task.labels(oof), task.predictions(oof), oof["fold"].to_numpy())
 
     @property
     def metric(self) -> str:
@@ -106,37 +115,37 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        if self.kind != FOREIGN:
+        if not self.foreign:
             return with_keys(read_json(file := self.path / "metrics.json"), _STATE, file)
-        scores = tables.score_oof(self.require_oof(), self.data.targets, self.metric)
+        scores = self.score_oof(self.require_oof())
         facts = {"test": None, "complete": self.complete, "selected_on_validation": False}
-        return {"kind": FOREIGN, "metric": self.metric, **scores, **facts}
+        return {"kind": "foreign", "metric": self.metric, **scores, **facts}
 
     @property
     def complete(self) -> bool:
-        if self.kind != FOREIGN:
+        if not self.foreign:
             return (self.path / "metrics.json").exists() and self.metrics["complete"]
         oof = self.require_oof()
-        missing = np.isnan(tables.predictions_of(oof, self.data.targets)) & oof[self.data.targets].notna().to_numpy()
+        missing = np.isnan(self.task.predictions(oof)) & ~np.isnan(self.task.labels(oof))
         return not missing[oof["fold"].to_numpy() >= 0].any()
 
     @property
     def selected_on_validation(self) -> bool:
-        return self.kind != FOREIGN and self.metrics["selected_on_validation"]
+        return not self.foreign and self.metrics["selected_on_validation"]
 
     @property
     def oof(self) -> pd.DataFrame | None:
         """The id column, `fold`, each target and `pred_<target>`. None for a run with no folds, and for an export."""
-        return self._load("oof.csv", lambda path: tables.read_oof(path, self.data))
+        return self._load("oof.csv", lambda path: read_oof(path, self.data))
 
     @property
     def submission(self) -> pd.DataFrame | None:
-        return self._load("submission.csv", lambda path: tables.read_submission(path, self.data))
+        return self._load("submission.csv", lambda path: read_submission(path, self.data))
 
     @property
     def rows(self) -> pd.DataFrame:
         """The columns that the run used, and `fold`. A foreign run has no texts."""
-        if self.kind == FOREIGN:
+        if self.foreign:
             return self.require_oof()[[self.data.id_column, *self.data.targets, "fold"]]
         if (rows := self._load("rows.parquet", pd.read_parquet)) is None:
             raise UserError(self._lacks("rows.parquet"))
@@ -144,7 +153,7 @@ class Run:
 
     @property
     def test_rows(self) -> pd.DataFrame | None:
-        if self.kind == FOREIGN:
+        if self.foreign:
             return None if self.submission is None else self.submission[[self.data.id_column]]
         return self._load("test.parquet", pd.read_parquet)
 
@@ -169,6 +178,14 @@ class Run:
         prefix = {"auto": "", "folds": "fold-", "full": "full-"}[self.config["cv"].get("predict_with", "auto")]
         return [name for name in self.model_names if name.startswith(prefix)]
 
+    def checkpoint(self, model_name: str) -> Path:
+        return self.path / CHECKPOINTS / f"{model_name}.safetensors"
+
+    @property
+    def origin(self) -> "Run":
+        """The run whose models this one uses: itself, or the one that a rescore scores again."""
+        return self.source("source").origin if self.traits.through == "source" else self
+
     def sources(self, role: str) -> "list[Run]":
         """The runs that this one is built on as "members", "teachers", "start" or "source"."""
         return [self.source(role, index) for index in range(len(self.manifest["sources"].get(role, [])))]
@@ -189,21 +206,21 @@ class Run:
 
     def needs(self, model_name: str = FINAL) -> list[tuple[str, int]]:
         """The (role, index) of each source that a model predicts through: no teacher, and no member without weight."""
-        if self.kind in COMBINED:
+        if self.combined:
             return [("members", index) for index in read_json(self.path / model_name / "model.json")["members"]]
-        return [("source", 0)] if self.kind == "rescore" else []
+        return [(self.traits.through, 0)] if self.traits.through else []
 
     def fitted_keys(self, model_name: str) -> np.ndarray:
         """`text_keys` of the rows that a model and its ancestors were fitted on."""
-        if self.kind == "rescore":
+        if self.traits.through == "source":
             return self.source("source").fitted_keys(model_name)
-        if self.kind == FOREIGN:
+        if self.foreign:
             raise UserError(f"{self} comes from another program, so what it was fitted on is not known.")
         if self.exported:
             raise UserError(self._lacks("record of its training rows"))
-        if self.kind not in COMBINED:
+        if not self.combined:
             return read_fitted(self.path / model_name)
-        from finetune.tables.rows import text_keys
+        from finetune.rows import text_keys
 
         rows, fold = self.rows, fold_of(model_name)
         if fold >= 0:
@@ -217,10 +234,10 @@ class Run:
     def require_complete(self) -> None:
         if self.complete:
             return
-        if self.kind == FOREIGN:
+        if self.foreign:
             raise UserError(f"{self} is incomplete: its oof.csv has rows with no prediction. Fill them in.")
         missing = ", ".join(name for name in self.model_names if not (self.path / name).exists())
-        detail = f" (it lacks {missing})" if missing and self.kind != "rescore" else ""
+        detail = f" (it lacks {missing})" if missing and self.traits.parts else ""
         raise UserError(f"{self} is incomplete{detail}. Run its command again, without cv.only, to finish it.")
 
     def require_oof(self) -> pd.DataFrame:
@@ -233,7 +250,7 @@ class Run:
 
     def require_weights(self) -> None:
         """Refuse, with the reason, a run that cannot predict new text."""
-        if self.kind == FOREIGN:
+        if self.foreign:
             raise UserError(f"{self} holds another program's predictions and no model, so it cannot predict new text.")
         if self.weights_dropped:
             raise UserError(
@@ -246,14 +263,22 @@ class Run:
     def weights_dropped(self) -> bool:
         return (self.path / _DROPPED).exists()
 
-    def require_backbones(self, names: list[str]) -> None:
-        """Refuse backbones that the run holds no copy of, if they are not those that it was made on."""
-        for name, expected in zip(names, self.manifest["made_from"]["model.backbone"].split(), strict=True):
+    def bases(self) -> list[str]:
+        """The backbones that the run needs and holds no copy of, which must be as they were. An export has copies."""
+        if self.exported:
+            return [str(self.path / base) for base in self.manifest["exported"]["bases"]]
+        names = self.traits.bases(self.config)
+        for name, expected in zip(names, self.base_fingerprints, strict=False):
             if backbone_fingerprint(name) != expected:
                 raise UserError(
                     f"{self} was made on the backbone {name}, which has changed or is no longer there. Restore it, "
                     "or run the same command again with its new place in model.backbone."
                 )
+        return names
+
+    @property
+    def base_fingerprints(self) -> list[str]:
+        return self.manifest["made_from"].get("model.backbone", "").split()
 
     def drop_weights(self) -> None:
         """Free the space of the backbones and adapters. Predictions, curves and the fingerprint stay."""

@@ -1,6 +1,7 @@
 """The rows that a new run learns from, each model's share of them, and the guard against leaks from other runs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +9,64 @@ import pandas as pd
 
 from finetune.config.data import CrossValidation, Data
 from finetune.config.rules import FOLD_IS_TAKEN
+from finetune.console import say
 from finetune.errors import UserError
 from finetune.runs.files import fold_of, is_run
-from finetune.runs.oof import first_other_text, unique_ids
+from finetune.runs.identity import model_names
+from finetune.runs.oof import first_other_text, places_of
 from finetune.runs.run import Run
-from finetune.tables.folds import assign_folds
+from finetune.tables.folds import assign_folds, parted_duplicates
 from finetune.tables.rows import load_rows, text_keys
+from finetune.tasks import Task
+
+
+@dataclass
+class Split:
+    """One model's rows."""
+
+    name: str
+    seed: tuple[int, int, int]  # The run's seed, whether this is a full fit, and the model's number.
+    train: np.ndarray
+    validation: np.ndarray
+    fitted: np.ndarray  # Text keys of every row that shaped this model or its ancestors.
+
+
+class Tables:
+    """A new run's rows and task. This needs no torch, so mistakes in them are found at once."""
+
+    def __init__(self, data: Data, cv: CrossValidation, metric: str, **columns: Sequence[str]) -> None:
+        self.data, self.cv = data, cv
+        self.rows, self.test = prepare_rows(data, cv, **columns)
+        self.task = Task.of(self.rows, data.targets)
+        self.task.check(self.rows, metric)
+        self.labels, self.folds = self.task.labels(self.rows), self.rows["fold"].to_numpy()
+        self.weights = self.rows[data.weight].to_numpy(float) if data.weight else np.ones(len(self.rows))
+        self.keys = text_keys(self.rows, data)
+
+    def split(
+        self, seed: int, ancestors: Sequence["Ancestor"], usable: np.ndarray | None = None, selects: bool = False
+    ) -> list[Split]:
+        """Each model's rows. Only `usable` ones are trained on. With `selects`, validation rows shape a model too."""
+        labelled, splits = ~np.isnan(self.labels), []
+        for name in model_names(self.rows, self.cv.full_fits):
+            held_out = (self.folds == fold_of(name)) & (self.folds >= 0)
+            train = np.flatnonzero(~held_out & labelled.any(1) & (True if usable is None else usable))
+            if not (counts := labelled[train].sum(0)).all():
+                raise UserError(
+                    f'{name} has no label of "{self.task.outputs[counts.argmin()]}" to learn from, or only with a '
+                    "weight of 0. Label more rows, change the folds, or drop the target."
+                )
+            fitted = [self.keys if selects else self.keys[train], *(each.fitted_keys(name) for each in ancestors)]
+            key = (seed, int(fold_of(name) < 0), int(name.partition("-")[2]))
+            splits.append(Split(name, key, train, np.flatnonzero(held_out), np.unique(np.concatenate(fitted))))
+        return splits
+
+    def warn_of_parted_duplicates(self) -> None:
+        if parted := parted_duplicates(self.rows, self.data, self.folds):
+            say(
+                f"{parted:,} rows have a duplicate text in another fold, since groups or imported folds part them. "
+                "That may flatter the CV score."
+            )
 
 
 def prepare_rows(
@@ -36,10 +89,9 @@ def prepare_rows(
 
 def _import_folds(run: Run, rows: pd.DataFrame, data: Data) -> np.ndarray:
     theirs, ids = run.rows, rows[data.id_column]
-    their_ids = unique_ids(theirs, run.data.id_column, f"cv.from_run: {run}")
+    where = places_of(ids, theirs, run.data.id_column, f"cv.from_run: {run}")
     if (theirs["fold"] < 0).all():
         raise UserError(f"cv.from_run: {run} has no folds. Name a run that was made with cv.folds of 2 or more.")
-    where = their_ids.get_indexer(pd.Index(ids))
     if (missing := where < 0).any():
         raise UserError(
             f'cv.from_run: {run} has no fold for {missing.sum():,} of the rows, such as id "{ids[missing].iloc[0]}". '
@@ -75,7 +127,7 @@ class Ancestor:
             return [self._keys, text_keys(rows, theirs)]
         # Failing that, a row is theirs if it has the same id and one of the same texts.
         their_rows, keys = self.run.rows, self._keys.copy()
-        where = pd.Index(their_rows[theirs.id_column]).get_indexer(pd.Index(rows[data.id_column]))
+        where = places_of(rows[data.id_column], their_rows, theirs.id_column, f"{self.run}")
         ours, matched = rows[data.text_columns].to_numpy(), their_rows[theirs.text_columns].to_numpy()[where]
         same = (where >= 0) & (ours[:, :, None] == matched[:, None, :]).any((1, 2))
         keys[same] = text_keys(their_rows, theirs)[where[same]]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from finetune.errors import UserError
-from finetune.model.backbones.source import BackboneSource
+from finetune.launch import local_rank
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,7 +19,7 @@ LARGEST_PASS = {"cpu": 2048, "cuda": 32768}
 def default_device() -> torch.device:
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1") or not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return torch.device("cuda", torch.cuda.current_device() if (index := local_rank()) is None else index)
 
 
 class Compute:
@@ -42,9 +42,9 @@ class Compute:
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=False)
 
-    def inference_budget(self, source: BackboneSource) -> int:
+    def inference_budget(self, width: int) -> int:
         """Tokens in a pass without gradients. `run_passes` lowers it if memory runs out."""
-        return min(LARGEST_PASS[self.device.type], max(1024, 2**25 // source.width))
+        return min(LARGEST_PASS[self.device.type], max(1024, 2**25 // width))
 
     def seed(self, *keys: int) -> None:
         """Make what torch draws next, on the CPU and on this device, depend on `keys` alone."""

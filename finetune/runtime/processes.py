@@ -6,7 +6,6 @@ error is raised in all of them, and none is left waiting in a GPU collective.
 
 import atexit
 import heapq
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from finetune.errors import UserError
+from finetune.launch import process_count, rank
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,8 +51,8 @@ def _leave() -> None:
 
 class Processes:
     def __init__(self, alone: bool = False) -> None:
-        self.count = 1 if alone else int(os.environ.get("WORLD_SIZE", "1"))
-        self.rank = int(os.environ["RANK"]) if self.count > 1 else 0
+        self.count = 1 if alone else process_count()
+        self.rank = rank() if self.count > 1 else 0
         self.is_main = self.rank == 0
         if self.count > 1:
             _host_group()

@@ -18,7 +18,7 @@ from finetune.config.parse import limits, parse
 from finetune.config.training import TrainConfig
 from finetune.console import say, show_table
 from finetune.errors import UserError
-from finetune.metrics import higher_is_better
+from finetune.metrics import METRICS
 from finetune.runs.files import atomic_file, digest, lock, shown, write_json, writing
 from finetune.runs.identity import differences
 from finetune.sweep.space import Choices, Point, Trial
@@ -102,7 +102,9 @@ class _Study:
             ) from None
         self.storage = optuna.storages.RDBStorage(f"sqlite:///{quote(str(path))}")
         held.callback(self.storage.engine.dispose)
-        direction = StudyDirection.MAXIMIZE if higher_is_better(sweep.subject["metric"]) else StudyDirection.MINIMIZE
+        direction = (
+            StudyDirection.MAXIMIZE if METRICS[sweep.subject["metric"]].higher_is_better else StudyDirection.MINIMIZE
+        )
         self.study = optuna.create_study(
             storage=self.storage, study_name="finetune", direction=direction, load_if_exists=True
         )
@@ -214,7 +216,7 @@ def _plot_history(records: Sequence[Record], path: Path) -> None:
 
     metric = next(record.metric for record in records if record.ranked)
     numbers, scores = scored("done")
-    best = list(accumulate(scores, max if higher_is_better(metric) else min))
+    best = list(accumulate(scores, max if METRICS[metric].higher_is_better else min))
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.step([*numbers, len(records)], [*best, best[-1]], where="post", color="tab:orange", label="best so far")

@@ -153,7 +153,7 @@ def check_points(compose: Compose, fixed: Sequence[str], points: Sequence[Point]
 
 def state_disk_space(trials: Sequence[Trial], count: int, folder: Path) -> None:
     """Say how much the weights of `count` trials like these will take, and whether that is free."""
-    from finetune.training.train import disk_needed
+    from finetune.training.estimate import disk_needed
 
     configs = [trial.config for trial in trials if isinstance(trial.config, TrainConfig)]
     sizes = []

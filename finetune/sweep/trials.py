@@ -19,7 +19,7 @@ from finetune.config.parse import to_dict
 from finetune.config.training import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
-from finetune.metrics import as_loss
+from finetune.metrics import METRICS
 from finetune.runs.files import ENDED_EARLY, digest, is_run, read_json, shown, write_json, write_text
 from finetune.runs.identity import describe, flatten
 from finetune.runs.run import Run, needed_by
@@ -64,7 +64,7 @@ def ranking(records: Iterable[Record]) -> list[Record]:
     """Finished trials from the best, then pruned ones, then failures. Scores of two metrics are never compared."""
 
     def place(record: Record) -> tuple[int, str, float]:
-        loss = math.inf if record.score is None else as_loss(record.metric, record.score)
+        loss = math.inf if record.score is None else METRICS[record.metric].as_loss(record.score)
         return ("done", "pruned", "failed").index(record.status), record.metric, loss
 
     return sorted(records, key=place)
@@ -139,7 +139,7 @@ class Sweep:
             scores.append(score)
             if len(scores) <= len(bar):
                 mean, median = statistics.fmean(scores), bar[len(scores) - 1]
-                if as_loss(config.metric, mean) > as_loss(config.metric, median):
+                if METRICS[config.metric].as_loss(mean) > METRICS[config.metric].as_loss(median):
                     raise Pruned
 
         if bar:

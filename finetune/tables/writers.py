@@ -1,10 +1,17 @@
 """Tables written a chunk at a time, as CSV, JSON Lines or Parquet."""
 
+import json
 import re
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
 import pandas as pd
+
+from finetune.errors import UserError
+
+Writer = Callable[[Iterable[pd.DataFrame], Path], None]
 
 _FORMULA = r"\s*(?:=|[-+@].*[(|!])"
 """The start of a cell that a spreadsheet would run. -5, +44 20 and @name can call nothing, and are left alone."""
@@ -25,3 +32,36 @@ def restore(cells: "pd.Series[str]") -> "pd.Series[str]":
 
 def _as_text(cells: "pd.Series[str]") -> "pd.Series[str]":
     return cells.mask(cells.str.contains(f"(?s)^{_FORMULA}"), "'" + cells)
+
+
+def writer_for(path: Path) -> Writer:
+    if (writer := _WRITERS.get(path.suffix.lower())) is None:
+        raise UserError(f"output={path} must end in {', '.join(_WRITERS)}. Rename it.")
+    return writer
+
+
+def _csv(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for index, frame in enumerate(frames):
+            write_csv(frame, file, header=index == 0)
+
+
+def _json_lines(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for frame in frames:  # pandas' own writer rounds.
+            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in frame.to_dict("records"))
+
+
+def _parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    with ExitStack() as stack:
+        file = None
+        for frame in frames:
+            table = pa.Table.from_pandas(frame, preserve_index=False)
+            file = file or stack.enter_context(parquet.ParquetWriter(path, table.schema))
+            file.write_table(table)
+
+
+_WRITERS: dict[str, Writer] = {".csv": _csv, ".jsonl": _json_lines, ".parquet": _parquet}

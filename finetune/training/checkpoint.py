@@ -9,7 +9,6 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
 
 from finetune.config.training import Checkpoint
 from finetune.errors import UserError
@@ -32,12 +31,11 @@ class Position:
 
 
 class Checkpoints:
-    """Only the first process touches the file, so several machines need no shared disk. `best` is on the CPU."""
+    """Only the first process touches the file, so several machines need no shared disk."""
 
-    def __init__(self, path: Path, settings: Checkpoint, engine: Engine, best: Tensor | None) -> None:
+    def __init__(self, path: Path, settings: Checkpoint, engine: Engine) -> None:
         self._path, self._settings, self._engine = path, settings, engine
-        extras = {"average": engine.average, "best": best}
-        self._tensors = engine.optimizer.state() | {name: each for name, each in extras.items() if each is not None}
+        self._tensors = engine.optimizer.state()
         self._saved_at = time.monotonic()
 
     def due(self, step: int) -> bool:
@@ -62,8 +60,7 @@ class Checkpoints:
         record = engine.processes.broadcast(self._read() if engine.processes.is_main and self._path.exists() else None)
         if record is None:
             return Position()
-        for tensor in self._tensors.values():
-            engine.processes.copy_from_main(tensor)
+        engine.optimizer.follow_main(engine.processes, whole_state=True)
         if engine.config.train.token_budget is None:
             # The same passes give the same roundings and dropout. A smaller card lowers it when memory runs out.
             engine.gradients.budget = int(record["token_budget"])

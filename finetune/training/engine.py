@@ -28,7 +28,8 @@ from finetune.model.objective import Objective
 from finetune.model.regressor import Regressor, new_head
 from finetune.runtime.device import LARGEST_PASS, Compute
 from finetune.runtime.processes import Processes
-from finetune.training.optimizer import Optimizer, perturb, update_average
+from finetune.tasks import Task
+from finetune.training.optimizer import Optimizer
 from finetune.training.trainable import choose_trainable, frozen_depth, matrices, parameter_groups, reinitialise
 
 T = TypeVar("T")
@@ -65,6 +66,7 @@ class Engine:
     def __init__(
         self,
         config: TrainConfig,
+        task: Task,
         source: BackboneSource,
         batcher: Batcher,
         compute: Compute,
@@ -73,20 +75,18 @@ class Engine:
         start: Start | None = None,
         classes: int | None = None,
     ) -> None:
-        self.config, self.source, self.batcher = config, source, batcher
+        self.config, self.task, self.source, self.batcher = config, task, source, batcher
         self.compute, self.processes = compute, processes
-        self.regressor = Regressor(config, source, compute, training=True)
+        self.regressor = Regressor(config, source, compute, len(task.outputs), training=True)
         backbone, head = self.regressor.backbone, self.regressor.head
         self._start = start
         if start:
             self.regressor.load(start.folder, start.with_head)
         choose_trainable(backbone, config.model, max(head.layers), batcher.encoded.ids)
-        self._new_objective = partial(Objective, config.loss, config.data.targets, head.pooled_width, classes=classes)
+        self._new_objective = partial(Objective, config.loss, task.outputs, head.pooled_width, classes=classes)
         self.objective = self._new_objective().to(compute.device)
         groups = parameter_groups(backbone, [head, self.objective], config.train)
-        self.optimizer = Optimizer(groups, config.train.clip_norm, compute)
-        self._initial = self.optimizer.weights.to("cpu", copy=True)
-        self.average = torch.empty_like(self.optimizer.weights) if config.train.ema else None
+        self.optimizer = Optimizer(groups, config.train.clip_norm, compute, config.train.ema)
         self._matrices = matrices(backbone, (each for group in groups for each in group.parameters))
 
         self.gradients = Gradients(self.regressor, self.objective, self.optimizer, batcher, compute, processes)
@@ -122,7 +122,7 @@ class Engine:
     def _choose_budget(self) -> int:
         costs = self.batcher.costs
         if not self.compute.on_gpu:
-            return cpu_budget(self.source, int(costs.max()), len(self.optimizer.weights))
+            return cpu_budget(self.source, int(costs.max()), self.optimizer.size)
         measure = partial(gpu_budget, self.gradients.rehearse, costs, self.compute)
         return self.gradients.within_memory(measure, costs.argmax(axis=0, keepdims=True))
 
@@ -135,7 +135,7 @@ class Engine:
 
     def _stored_states(self, batcher: Batcher) -> StoredStates | None:
         if batcher not in self._stored:
-            layer, budget = self._storable_layer(), self.compute.inference_budget(self.source)
+            layer, budget = self._storable_layer(), self.compute.inference_budget(self.source.width)
             self._stored[batcher] = None
             if layer and stored_states.fits(batcher, self.source.width, self.compute):
                 self._stored[batcher] = StoredStates(self.regressor.backbone, layer, batcher, self.compute, budget)
@@ -144,18 +144,15 @@ class Engine:
     def begin(self, labels: Labels, seed: tuple[int, ...]) -> None:
         """Start a model: the first weights are copied into the same tensors, and fresh ones drawn from `seed`."""
         head, rows = self.regressor.head, labels.rows
-        self.optimizer.weights.copy_(self._initial)
-        self.optimizer.reset()
+        self.optimizer.restart()
         self.compute.seed(*seed)
         if not (self._start and self._start.with_head):
-            head.load_state_dict(new_head(self.config, self.source).state_dict())
+            head.load_state_dict(new_head(self.config, self.source, len(self.task.outputs)).state_dict())
         if self.regressor.lora and not self._start:
             self.regressor.lora.reset()
         self.objective.load_state_dict(self._new_objective().state_dict())
         reinitialise(self.regressor.backbone, self.config.model.reinit_layers)
-        self.processes.copy_from_main(self.optimizer.weights)  # Unlike cards may draw unlike numbers.
-        if self.average is not None:
-            self.average.copy_(self.optimizer.weights)
+        self.optimizer.follow_main(self.processes)  # Unlike cards may draw unlike numbers.
 
         head.fit_scaling(
             labels.values[rows], None if labels.features is None else labels.features[rows], self.objective.scaling
@@ -169,25 +166,20 @@ class Engine:
         optimizer, seed = self.optimizer, (*self._seed, index)
         self.gradients(rows, seed)
         if adversarial:
-            weights, loss = optimizer.weights.clone(), optimizer.loss.clone()
-            perturb(self._matrices, self.config.train.awp)
-            optimizer.sums.zero_()
-            self.gradients(rows, seed)
-            optimizer.weights.copy_(weights)
-            optimizer.loss.copy_(loss)
+            with optimizer.perturbed(self._matrices, self.config.train.awp):
+                self.gradients(rows, seed)
         loss = optimizer.step(rate)
-        if self.average is not None and self.config.train.ema:
-            update_average(self.average, optimizer.weights, self.config.train.ema, index)
+        optimizer.update_average(index)
         return loss
 
     def predict(self, batcher: Batcher, rows: np.ndarray) -> np.ndarray:
         """`[rows, targets]` from the weights as they stand, shared out between the processes."""
-        result = np.empty((len(batcher.costs), len(self.config.data.targets)))
+        result = np.empty((len(batcher.costs), len(self.task.outputs)))
         mine = self.processes.share(rows, batcher.costs)
         found = result[mine]
         if len(mine):
             self.regressor.eval()
-            stored, budget = self._stored_states(batcher), self.compute.inference_budget(self.source)
+            stored, budget = self._stored_states(batcher), self.compute.inference_budget(self.source.width)
 
             def predict(batch: PackedBatch) -> Tensor:
                 return self.regressor.predict(batch, stored.of(batch) if stored else None)
@@ -224,7 +216,7 @@ class Gradients:
             errors = self.within_memory(partial(self._errors, mine, seed), mine)
             self.processes.add_up(errors)
         self.within_memory(partial(self._backward, mine, self.objective.totals(rows), errors, seed), mine)
-        self.processes.add_up(self.optimizer.sums)
+        self.optimizer.add_up(self.processes)
 
     def _passes(self, rows: np.ndarray, seed: tuple[int, ...]) -> Iterator[tuple[PackedBatch, Tensor, Tensor]]:
         for index, part in enumerate(split_passes(rows, self.batcher.costs, self.budget) if len(rows) else ()):
@@ -250,7 +242,7 @@ class Gradients:
         for batch, outputs, pooled in self._passes(rows, seed):
             loss = self.objective(outputs, pooled, batch, totals, errors)
             loss.backward(self.optimizer.loss_scale)
-            self.optimizer.loss += loss.detach()
+            self.optimizer.add_loss(loss)
 
     def rehearse(self, rows: np.ndarray) -> None:
         """One pass that takes a training pass's memory and leaves no gradient."""
@@ -260,7 +252,7 @@ class Gradients:
                 outputs, _ = self.regressor(batch, self.stored and self.stored.of(batch))
             outputs.sum().backward()
         finally:
-            self.optimizer.sums.zero_()
+            self.optimizer.discard_gradient()
 
     def use_checkpointing(self) -> None:
         self.regressor.backbone.enable_checkpointing()
@@ -274,7 +266,7 @@ class Gradients:
                 return work()
             except torch.OutOfMemoryError:
                 pass  # The failed pass's tensors are freed only once its exception is gone.
-            self.optimizer.sums.zero_()
+            self.optimizer.discard_gradient()
             if isinstance(backbone, PackedBackbone) and backbone.call_stack:
                 backbone.call_stack, change = None, "without CUDA graphs"
             elif min(self.budget, costs.sum()) > costs.max():

@@ -19,7 +19,7 @@ from finetune.runtime.processes import Processes
 from finetune.tables.rows import text_keys
 from finetune.training.engine import Engine
 from finetune.training.job import Job
-from finetune.training.teachers import Tables
+from finetune.training.teachers import TrainingTables
 
 _SECONDS_OF_STEPS = 10
 _PASSES = 4
@@ -33,7 +33,7 @@ def dry_run(job: Job, processes: Processes) -> None:
     _report_costs(job, processes)
 
 
-def _report_rows(tables: Tables) -> None:
+def _report_rows(tables: TrainingTables) -> None:
     data, keys = tables.config.data, pd.Series(tables.keys)
     conflicts = (pd.DataFrame(tables.labels).groupby(keys).nunique() > 1).any(axis=1).sum()
     repeats = keys.duplicated().sum()
@@ -80,7 +80,7 @@ def _report_costs(job: Job, processes: Processes) -> None:
     models = len(splits) * model_bytes(config, job.source)
     # A checkpoint stays until the next is whole.
     copies = 3 + bool(config.train.ema) + (config.train.keep == "best")
-    checkpoints = 2 * copies * engine.optimizer.weights.nbytes
+    checkpoints = 2 * copies * 4 * engine.optimizer.size
     out = user_path(config.out or ".").absolute()
     free = shutil.disk_usage(next(each for each in (out, *out.parents) if each.exists())).free
     say(f"Time: about {timedelta(seconds=round(seconds))} for {len(splits)} models, at {training_speed:,.0f} tokens/s.")
@@ -110,7 +110,7 @@ def _training_speed(job: Job, engine: Engine) -> float:
 def _prediction_speed(job: Job, engine: Engine) -> float:
     """Tokens a second. Short texts must fill some passes, or a call's fixed cost would count as theirs."""
     order, costs = np.random.default_rng(0).permutation(len(job.tables.rows)), job.validation.costs
-    filling = int(costs[order].cumsum().searchsorted(_PASSES * job.compute.inference_budget(job.source)))
+    filling = int(costs[order].cumsum().searchsorted(_PASSES * job.compute.inference_budget(job.source.width)))
     sample = order[: max(filling, 256 if job.compute.on_gpu else 16)]
     engine.predict(job.validation, sample[:1])
     began = time.perf_counter()
@@ -125,3 +125,9 @@ def model_bytes(config: TrainConfig, source: BackboneSource) -> int:
         names = target_modules(source, adapter.modules, config.model.freeze_layers)
         values = adapter.rank * sum(sum(model.get_submodule(name).weight.shape) for name in names)
     return 4 * values + _TOKENIZER_BYTES_A_WORD * source.config.vocab_size
+
+
+def disk_needed(config: TrainConfig) -> int:
+    """Bytes that the finished run's models take."""
+    models = config.cv.folds + config.cv.full_fits if config.cv.only is None else len(config.cv.only)
+    return max(1, models) * model_bytes(config, BackboneSource(config.model.backbone))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,38 +16,35 @@ from finetune.errors import UserError
 from finetune.fast.paths import speed_up
 from finetune.inference.passes import computes_for, spread_passes
 from finetune.inference.predictor import PredictOptions
-from finetune.model.backbones.source import BackboneSource, save_copy
 from finetune.model.regressor import Regressor, make_batcher, new_head, stored_source
 from finetune.runs.files import fold_of, reading
 from finetune.runs.identity import start_run
-from finetune.runs.results import show_results, write_results
+from finetune.runs.results import collect, show_results
 from finetune.runs.run import Run, note_needs
 from finetune.runtime.processes import Processes
 
 
-class Predictor:
+class FineTunedPredictor:
     numeric: tuple[str, ...] = ()
     extra: tuple[str, ...] = ()
 
     def __init__(self, run: Run, options: PredictOptions, length: int | None = None) -> None:
         """`length` stands in for the run's own inference length."""
         self._names, self._options = run.predicting_models, options
-        while run.kind == "rescore":
-            length = length or run.config["infer"]["max_length"]
-            run = run.source("source")
+        length, run = length or run.config["infer"]["max_length"], run.origin
         run.require_weights()
         self._run, self._config = run, parse(TrainConfig, run.config)
         self._length = length or self._config.infer_length
-        self._base = _base_of(run, self._config)
+        self._base, self._outputs = next(iter(run.bases()), ""), len(run.task.outputs)
         self._source = stored_source(run.path / self._names[0], self._base)
-        self._unit = new_head(self._config, self._source, options.trust_code).unit
+        self._unit = new_head(self._config, self._source, self._outputs, options.trust_code).unit
         self._computes = computes_for(self._config.train.precision, options.fast)
         self._loaded: dict[tuple[str, int], Regressor] = {}
 
     def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
         """`[rows, targets]`: the mean of the run's models, or what the one named gives."""
         if not len(rows):
-            return np.empty((0, len(self._config.data.targets)))
+            return np.empty((0, self._outputs))
         batcher = make_batcher(rows, self._config, self._source, self._unit, self._length)
         names = [model] if model else self._names
         result = sum(self._apply(name, batcher, len(names)) for name in names) / len(names)
@@ -71,7 +67,9 @@ class Predictor:
         compute, folder = self._computes[index], self._run.path / name
         if (regressor := self._loaded.get((name, index))) is None:
             source = stored_source(folder, self._base)
-            regressor = Regressor(self._config, source, compute, training=False, trust_code=self._options.trust_code)
+            regressor = Regressor(
+                self._config, source, compute, self._outputs, training=False, trust_code=self._options.trust_code
+            )
             with reading(folder):
                 regressor.load(folder)
             if self._options.resident:
@@ -80,26 +78,10 @@ class Predictor:
         return regressor
 
 
-def _base_of(run: Run, config: TrainConfig) -> str:
-    """Where an adapter's base weights are."""
-    if run.bundled_base:
-        return str(run.bundled_base)
-    if config.adapter.kind != "none":
-        run.require_backbones([config.model.backbone])
-    return config.model.backbone
-
-
-def save_base(run: Run, folder: Path, half: bool) -> None:
-    """Write the backbone that a run's adapters need to `folder`."""
-    save_copy(BackboneSource(_base_of(run, parse(TrainConfig, run.config))), folder, half)
-
-
 def rescore(config: RescoreConfig) -> Run:
     if config.run is None or (length := config.infer.max_length) is None:
         raise UserError("rescore needs run=FOLDER and infer.max_length=TOKENS.")
-    source = Run(config.run)
-    while source.kind == "rescore":
-        source = source.source("source")
+    source = Run(config.run).origin
     if source.kind != "train":
         raise UserError(f"{source} is a {source.kind} run. Only one made by `finetune train` has an inference length.")
     source.require_weights()
@@ -107,26 +89,33 @@ def rescore(config: RescoreConfig) -> Run:
     if test is None and (rows["fold"] < 0).all():
         raise UserError(f"{source} has neither folds nor test rows, so there is nothing to score again.")
 
-    predictor = Predictor(source, PredictOptions(config.trust_code, config.fast, resident=False), length)
+    predictor = FineTunedPredictor(source, PredictOptions(config.trust_code, config.fast, resident=False), length)
     processes = Processes()
     with processes.together():
         name = f"{source.path.name}-{length}"
-        run = start_run("rescore", config, rows, test, name=name, sources={"source": [source]}, inherited=source.config)
+        run = start_run(
+            "rescore",
+            config,
+            rows,
+            test,
+            name=name,
+            task=source.task,
+            sources={"source": [source]},
+            inherited=source.config,
+        )
         if not processes.broadcast(run.complete):
             began, folds = time.monotonic(), rows["fold"].to_numpy()
-            oof, tests = np.zeros((len(rows), len(source.data.targets))), {}
+            mine = {}
             for model in source.model_names[processes.rank :: processes.count]:
                 say(f"Scoring {model} at {length:,} tokens.", every_process=True)
-                held_out = (folds == fold_of(model)) & (folds >= 0)
-                texts = [rows[held_out], *([test] if test is not None and model in source.predicting_models else [])]
-                predictions = predictor.predict(pd.concat(texts, ignore_index=True), model)
-                oof[held_out], tests[model] = np.split(predictions, [held_out.sum()])
-            oof = np.sum(processes.gather(oof), axis=0)
-            tests = {model: values for part in processes.gather(tests) for model, values in part.items()}
-            mean = None if test is None else np.mean([tests[model] for model in source.predicting_models], axis=0)
+                parts = {"validation": rows[folds == fold_of(model)]} if fold_of(model) >= 0 else {}
+                parts |= {"test": test} if test is not None and model in source.predicting_models else {}
+                found = predictor.predict(pd.concat([rows[:0], *parts.values()], ignore_index=True), model)
+                mine[model] = dict(zip(parts, np.split(found, [len(parts.get("validation", found))]), strict=False))
+            models = {model: found for part in processes.gather(mine) for model, found in part.items()}
             if processes.is_main:
                 note_needs(run)
-                write_results(run, oof, mean, complete=True, seconds=time.monotonic() - began)
+                collect(run, models, seconds=time.monotonic() - began)
     if processes.is_main:
         show_results(run)
         if source.metrics["cv"] is not None:

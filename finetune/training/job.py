@@ -12,27 +12,27 @@ from finetune.model.backbones.source import BackboneSource
 from finetune.model.head import Head
 from finetune.model.objective import Objective
 from finetune.model.regressor import make_batcher, new_head, stored_source
+from finetune.runs.splits import Split
 from finetune.runtime.device import Compute
 from finetune.runtime.processes import Processes
-from finetune.tables.folds import parted_duplicates
 from finetune.training.engine import Engine, Labels, Start
 from finetune.training.schedule import Plan
-from finetune.training.teachers import Split, Tables
+from finetune.training.teachers import TrainingTables
 
 
 class Job:
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: TrainingTables) -> None:
         self.tables, self.config = tables, tables.config
         config = self.config
         self.compute = Compute(config.train.precision, config.fast)
         self.source = BackboneSource(config.model.backbone)
-        head = new_head(config, self.source)
+        head = new_head(config, self.source, len(tables.task.outputs))
         check_model(config, self.source, head, self.compute)
         self._classes, self._class_count = None, None
         if column := config.loss.arcface.column:
             self._classes, names = pd.factorize(tables.rows[column].replace("", None), sort=True)
             self._class_count = len(names)
-        Objective(config.loss, config.data.targets, head.pooled_width, self._class_count)  # Refuses bad options now.
+        Objective(config.loss, tables.task.outputs, head.pooled_width, self._class_count)  # Refuses bad options now.
 
         self.training = make_batcher(tables.training_texts(), config, self.source, head.unit, config.train.max_length)
         self.validation, self.test = self.training, None
@@ -42,7 +42,7 @@ class Job:
             self.test = make_batcher(tables.test, config, self.source, head.unit, config.infer_length)
 
     def plan(self, split: Split) -> Plan:
-        return Plan(split.train, split.pool, self.config.train, self.config.pseudo, split.seed)
+        return Plan(split.train, self.tables.pool_rows(split), self.config.train, self.config.pseudo, split.seed)
 
     def planned_tokens(self, splits: list[Split]) -> int:
         return sum(self.plan(split).tokens(self.training.costs) for split in splits)
@@ -54,19 +54,27 @@ class Job:
             start = Start(ancestor.run.path / ancestor.models_for(splits[0].name)[0], self.tables.start_has_head)
             source = stored_source(start.folder, self.config.model.backbone)
         tokens = self.planned_tokens(splits)
-        return Engine(self.config, source, self.training, self.compute, processes, tokens, start, self._class_count)
+        return Engine(
+            self.config,
+            self.tables.task,
+            source,
+            self.training,
+            self.compute,
+            processes,
+            tokens,
+            start,
+            self._class_count,
+        )
 
     def labels(self, split: Split, pool_labels: np.ndarray | None) -> Labels:
         """Validation rows' labels are left out altogether."""
-        tables, data, pseudo = self.tables, self.config.data, self.config.pseudo
+        tables, pseudo = self.tables, self.config.pseudo
         count, rows = len(self.training.costs), split.train
-        values, weights = np.full((count, len(data.targets)), np.nan), np.ones(count)
-        values[rows] = tables.labels[rows]
-        if data.weight:
-            weights[rows] = tables.rows[data.weight].to_numpy(float)[rows]
+        values, weights = np.full((count, len(tables.task.outputs)), np.nan), np.ones(count)
+        values[rows], weights[rows] = tables.labels[rows], tables.weights[rows]
         if pool_labels is not None:
             values[len(tables.rows) :] = pool_labels
-            weights[split.pool] = weights[rows].mean() * (pseudo.weight if pseudo.stage == "mixed" else 1)
+            weights[tables.pool_rows(split)] = weights[rows].mean() * (pseudo.weight if pseudo.stage == "mixed" else 1)
         classes = None
         if self._classes is not None:
             classes = np.full(count, -1)
@@ -100,8 +108,7 @@ class Job:
             layers = config.model.reinit_layers
             lost = f" model.reinit_layers={layers} discards what its top layers learned." if layers else ""
             say(f"Starting from {tables.start.run}, with {head}.{lost}")
-        if parted := parted_duplicates(tables.rows, config.data, tables.folds):
-            say(f"{parted:,} rows have a duplicate text in another fold, since groups or imported folds part them.")
+        tables.warn_of_parted_duplicates()
 
 
 def check_model(config: TrainConfig, source: BackboneSource, head: Head, compute: Compute) -> None:

@@ -1,7 +1,6 @@
 """One model, from its first step or its checkpoint to its folder in the run."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,24 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from safetensors.numpy import save_file
 
-from finetune import metrics
 from finetune.config.parse import to_dict
 from finetune.config.training import Tracking
 from finetune.errors import UserError
-from finetune.launch import Stopped, deferred_stop
-from finetune.metrics import as_loss
-from finetune.runs.files import atomic_folder, write_json
+from finetune.launch import Stopped, deferred_stop, rank
+from finetune.runs.files import PREDICTIONS, SUMMARY, atomic_folder, write_json
+from finetune.runs.results import peak_memory
 from finetune.runs.run import Run, write_fitted
+from finetune.runs.splits import Split
 from finetune.training.checkpoint import Checkpoints, Position
 from finetune.training.engine import Engine
 from finetune.training.job import Job
-from finetune.training.optimizer import swapped
 from finetune.training.progress import Log, Tracker
 from finetune.training.schedule import Plan, Step
-from finetune.training.teachers import Split, shift
-from finetune.training.train import checkpoint_path, write_outputs
+from finetune.training.teachers import shift
 
 
 class Evaluations:
@@ -35,28 +32,23 @@ class Evaluations:
 
     def __init__(self, engine: Engine, score: Callable[[], float] | None) -> None:
         self._engine, self._score, self._settings = engine, score, engine.config.train
-        keeps_best = score is not None and self._settings.keep == "best"
-        self.best: Tensor | None = torch.zeros_like(engine.optimizer.weights, device="cpu") if keeps_best else None
+        self._metric = engine.task.metric(engine.config.metric)
+        engine.optimizer.track_best(score is not None and self._settings.keep == "best")
 
     def run(self, step: Step, position: Position, log: Log) -> None:
         if self._score is None:
             return
         log.flush()
-        engine, metric = self._engine, self._engine.config.metric
-        with swapped(engine.optimizer.weights, engine.average):
+        optimizer, metric = self._engine.optimizer, self._metric
+        with optimizer.averaged():
             score = self._score()
             position.evaluations_since_best += 1
             best = math.nan if position.best_score is None else position.best_score
-            if math.isfinite(score) and as_loss(metric, score) < as_loss(metric, best):
+            if math.isfinite(score) and metric.as_loss(score) < metric.as_loss(best):
                 position.best_score, position.best_step, position.evaluations_since_best = score, step.number, 0
-                if self.best is not None:
-                    self.best.copy_(engine.optimizer.weights)
-        log.evaluation(step, metric, score)
+                optimizer.mark_best()
+        log.evaluation(step, metric.name, score)
         position.stopped_early = position.evaluations_since_best >= (self._settings.patience or math.inf)
-
-    def final_weights(self, position: Position) -> Tensor | None:
-        """The weights to keep, or None for the trained ones as they stand."""
-        return self.best if self.best is not None and position.best_step else self._engine.average
 
 
 def fit(
@@ -90,15 +82,15 @@ def train_model(
     job: Job, engine: Engine, run: Run, split: Split, pool_labels: np.ndarray | None, stop_marker: Path | None
 ) -> None:
     config, is_main, plan = job.config, engine.processes.is_main, job.plan(split)
-    truth = job.tables.labels[split.validation]
+    truth, metric = job.tables.labels[split.validation], job.tables.task.metric(config.metric)
 
     def validate() -> float:
-        return metrics.score(config.metric, truth, engine.predict(job.validation, split.validation))
+        return metric.score(truth, engine.predict(job.validation, split.validation))
 
     engine.begin(job.labels(split, pool_labels), split.seed)
     evaluations = Evaluations(engine, validate if len(split.validation) else None)
-    path = checkpoint_path(run, split.name)
-    checkpoints = Checkpoints(path, config.checkpoint, engine, evaluations.best)
+    path = run.checkpoint(split.name)
+    checkpoints = Checkpoints(path, config.checkpoint, engine)
     position = checkpoints.restore()
     summary: dict[str, Any] = {}
     with ExitStack() as stack:
@@ -122,32 +114,34 @@ def train_model(
         if _prediction_is_long(job, split, plan.tokens(job.training.costs), position.seconds):
             checkpoints.save(position)
 
-        if (weights := evaluations.final_weights(position)) is not None:
-            engine.optimizer.weights.copy_(weights)
+        kept_best = engine.optimizer.settle(best=bool(position.best_step))
         predictions = _predict(job, engine, split)
-        score = metrics.score(config.metric, truth, predictions["validation"]) if len(truth) else math.nan
+        score = metric.score(truth, predictions["validation"]) if len(truth) else math.nan
         summary |= {
             "score": score if math.isfinite(score) else None,
             "steps": position.step,
-            "kept_step": position.best_step if weights is not None and weights is evaluations.best else position.step,
+            "kept_step": position.best_step if kept_best else position.step,
             "stopped_early": position.step < len(plan),
             "seconds": position.seconds + time.monotonic() - began,
             **_how(engine),
         }
         if pool_labels is not None:
-            summary["pool_rows"] = len(split.pool)
-            summary["pool_shift"] = shift(pool_labels, job.tables.labels[split.train], config.data.targets)
+            summary["pool_rows"] = len(job.tables.pool_rows(split))
+            summary["pool_shift"] = shift(pool_labels, job.tables.labels[split.train], job.tables.task.outputs)
             shifts = ", ".join(f"{name} {value:+,.4f}" for name, value in summary["pool_shift"].items())
-            log.line(f"used {len(split.pool):,} of the pool's {len(pool_labels):,} rows")
+            log.line(f"used {summary['pool_rows']:,} of the pool's {len(pool_labels):,} rows")
             log.line(f"the pool's mean prediction minus the training labels' mean: {shifts}")
         if is_main:
             with atomic_folder(run.path / split.name) as folder:
                 engine.regressor.save(folder)
                 write_fitted(folder, split.fitted)
                 write_json(folder / "curves.json", position.curves)
-                write_outputs(folder, predictions, summary)
+                save_file(
+                    {name: np.ascontiguousarray(each) for name, each in predictions.items()}, folder / PREDICTIONS
+                )
+                write_json(folder / SUMMARY, {"peak_memory": peak_memory(), **summary})
             path.unlink(missing_ok=True)
-        scored = f", {config.metric} {score:,.4f}{' at the nearest grade' * (config.metric == 'qwk')}"
+        scored = f", {config.metric} {score:,.4f}{' at the nearest grade' * (metric.scores == 'grades')}"
         log.line(f"done in {summary['seconds']:,.0f} s{scored if len(truth) else ''}")
         if engine.processes.any(asked_to_stop())[0]:  # A signal during prediction may have reached one process only.
             raise Stopped
@@ -178,7 +172,7 @@ def _how(engine: Engine) -> dict[str, Any]:
     return {
         "precision": compute.precision,
         "processes": engine.processes.count,
-        "rank": int(os.environ.get("RANK", "0")),
+        "rank": rank(),
         "token_budget": engine.gradients.budget,
         "fast_paths": engine.fast_paths,
         **({"peak_memory": torch.cuda.max_memory_allocated(compute.device)} if compute.on_gpu else {}),

@@ -1,4 +1,4 @@
-"""AdamW with unscaling and clipping, over one flat tensor, with no host synchronisation.
+"""AdamW with unscaling and clipping, with no host synchronisation. It owns every copy of the trained weights.
 
 The parameters and their gradients are views of two flat tensors. A reduction across processes, a gradient norm, an
 average of weights or a checkpoint is then one operation, and CUDA graphs find the same addresses in every fold.
@@ -7,6 +7,7 @@ average of weights or a checkpoint is then one operation, and CUDA graphs find t
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import log
 
 import torch
 from torch import Tensor
@@ -15,10 +16,13 @@ from torch.optim.adamw import adamw
 from finetune.config.training import Perturbation
 from finetune.fast.paths import try_path
 from finetune.runtime.device import Compute
+from finetune.runtime.processes import Processes
 from finetune.training.trainable import ParameterGroup
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 BLOCK = 2048  # Every group starts at a multiple of this, so that a block of the fused kernel has one rate.
+CONSTANTS = {"BETA1": BETAS[0], "BETA2": BETAS[1], "LOG1": log(BETAS[0]), "LOG2": log(BETAS[1])}
+CONSTANTS |= {"EPSILON": EPSILON, "BLOCK": BLOCK}
 _ALIGN = 64  # Matrix kernels want aligned addresses.
 _GROWTH_INTERVAL = 2000
 
@@ -28,8 +32,10 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 class Optimizer:
-    def __init__(self, groups: list[ParameterGroup], clip_norm: float | None, compute: Compute) -> None:
-        self.groups, self.clip_norm = groups, clip_norm
+    def __init__(
+        self, groups: list[ParameterGroup], clip_norm: float | None, compute: Compute, ema: float | None = None
+    ) -> None:
+        self.groups, self.clip_norm, self._ema = groups, clip_norm, ema
         self._scaled = compute.dtype == torch.float16
         self.spans: list[slice] = []
         places, end = [], 0
@@ -46,6 +52,7 @@ class Optimizer:
         settings = torch.tensor([(group.lr, group.weight_decay) for group in groups], dtype=torch.float32)
         self.block_settings = settings.repeat_interleave(blocks, 0).to(compute.device)
 
+        self.size = end
         self.weights = torch.zeros(end, device=compute.device)
         for parameter, place in places:
             parameter.data = self.weights[place].view_as(parameter).copy_(parameter.data)
@@ -59,17 +66,80 @@ class Optimizer:
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.updates, self.loss_scale, self._streak = (torch.zeros((), device=compute.device) for _ in range(3))
         self.update: Callable[[Optimizer, float, Tensor, Tensor], None] = plain_update
-        self.reset()
+        self._first = self.weights.to("cpu", copy=True)
+        self._average = torch.empty_like(self.weights) if ema else None
+        self._best: Tensor | None = None
+        self.restart()
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
-        names = ("weights", "mean", "square", "updates", "loss_scale", "_streak")
-        return {name.lstrip("_"): getattr(self, name) for name in names}
+        names = ("weights", "mean", "square", "updates", "loss_scale", "_streak", "_average", "_best")
+        return {name.lstrip("_"): each for name in names if (each := getattr(self, name)) is not None}
 
-    def reset(self) -> None:
+    def restart(self) -> None:
+        """Go back to the first weights, in the same tensors, with no history."""
+        self.weights.copy_(self._first)
         for each in (self.sums, self.mean, self.square, self.updates, self._streak):
             each.zero_()
         self.loss_scale.fill_(2.0**16 if self._scaled else 1.0)
+
+    def follow_main(self, processes: Processes, whole_state: bool = False) -> None:
+        """Take up what was written into the first process's parameters or, from a checkpoint, into its `state`."""
+        for tensor in self.state().values() if whole_state else [self.weights]:
+            processes.copy_from_main(tensor)
+        if self._average is not None and not whole_state:
+            self._average.copy_(self.weights)
+
+    def add_loss(self, loss: Tensor) -> None:
+        self.loss += loss.detach()
+
+    def add_up(self, processes: Processes) -> None:
+        processes.add_up(self.sums)
+
+    def discard_gradient(self) -> None:
+        self.sums.zero_()
+
+    def update_average(self, step: int) -> None:
+        if self._average is not None and self._ema:
+            # Early on the average is kept short, or a short run would end near its starting weights.
+            self._average.lerp_(self.weights, 1 - min(self._ema, (1 + step) / (10 + step)))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Hold the moving average, if there is one, then put back exactly what was there."""
+        if self._average is None:
+            yield
+            return
+        before = self.weights.clone()
+        self.weights.copy_(self._average)
+        try:
+            yield
+        finally:
+            self.weights.copy_(before)
+
+    @contextmanager
+    def perturbed(self, matrices: list[torch.nn.Parameter], settings: Perturbation) -> Iterator[None]:
+        """Hold an adversary's weights, for a gradient that replaces the present one. The loss stays as it was."""
+        weights, loss = self.weights.clone(), self.loss.clone()
+        perturb(matrices, settings)
+        self.discard_gradient()
+        yield
+        self.weights.copy_(weights)
+        self.loss.copy_(loss)
+
+    def track_best(self, wanted: bool) -> None:
+        self._best = torch.zeros_like(self.weights, device="cpu") if wanted else None
+
+    def mark_best(self) -> None:
+        if self._best is not None:
+            self._best.copy_(self.weights)
+
+    def settle(self, best: bool) -> bool:
+        """Hold the weights to keep: the `best` if they are tracked, or any average. Returns whether it is the best."""
+        kept = self._best if best and self._best is not None else self._average
+        if kept is not None:
+            self.weights.copy_(kept)
+        return kept is not None and kept is self._best
 
     def step(self, rate: float) -> Tensor:
         """Unscale, clip, update at `rate` times each group's own, and zero the gradient.
@@ -98,13 +168,13 @@ class Optimizer:
         if not compute.on_gpu or compute.fast == "off":
             return False
 
-        def fused(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tensor) -> None:
-            from finetune.fast.adamw import fused_update
-
-            fused_update(optimizer, rate, divisor, skip)
-
         return try_path(
-            "the fused optimizer", self, "update", fused, lambda: sample_steps(self.update, compute), torch.float32
+            "the fused optimizer",
+            self,
+            "update",
+            fused_update,
+            lambda: sample_steps(self.update, compute),
+            torch.float32,
         )
 
 
@@ -132,6 +202,13 @@ def plain_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tenso
     optimizer.gradient.zero_()
 
 
+def fused_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tensor) -> None:
+    from finetune.fast import adamw as kernel  # Not every platform has Triton.
+
+    state = (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.square)
+    kernel.update(state, optimizer.block_settings, optimizer.updates, divisor, skip, rate, CONSTANTS)
+
+
 def sample_steps(update: Callable[[Optimizer, float, Tensor, Tensor], None], compute: Compute) -> list[Tensor]:
     """The state of a small optimizer after some clipped steps and a skipped one."""
     generator = torch.Generator(compute.device).manual_seed(0)
@@ -143,25 +220,6 @@ def sample_steps(update: Callable[[Optimizer, float, Tensor, Tensor], None], com
         optimizer.gradient += torch.randn(len(optimizer.gradient), generator=generator, device=compute.device) * size
         optimizer.step(0.7)
     return [optimizer.weights, optimizer.mean, optimizer.square, optimizer.gradient]
-
-
-@contextmanager
-def swapped(weights: Tensor, other: Tensor | None) -> Iterator[None]:
-    """Hold `other` in `weights`, then put back exactly what was there. With None, nothing changes."""
-    if other is None:
-        yield
-        return
-    before = weights.clone()
-    weights.copy_(other)
-    try:
-        yield
-    finally:
-        weights.copy_(before)
-
-
-def update_average(average: Tensor, weights: Tensor, decay: float, step: int) -> None:
-    # Early on the average is kept short, or a short run would end near its starting weights.
-    average.lerp_(weights, 1 - min(decay, (1 + step) / (10 + step)))
 
 
 @torch.no_grad()

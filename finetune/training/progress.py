@@ -1,26 +1,21 @@
 """The losses of recent steps: checked, shown, kept as curves and sent to Weights & Biases, which never gets a text."""
 
 import math
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from torch import Tensor
 
 from finetune.config.training import Tracking
-from finetune.console import say
+from finetune.console import Progress, say
 from finetune.errors import UserError
 from finetune.training.checkpoint import Position
 from finetune.training.schedule import Step
-
-_SECONDS_BETWEEN_LINES = 30
 
 
 def check_available(settings: Tracking) -> None:
@@ -85,33 +80,18 @@ class Tracker:
                     run.finish(exit_code=1)
 
 
-class Log:
+class Log(Progress):
     """Losses stay on the device until `flush`, which is the only place where training waits for it."""
 
     def __init__(
         self, name: str, steps: int, lr: float, position: Position, tracker: Tracker, *, speak: bool, bar: bool
     ):
-        self._name, self._steps, self._lr, self._position, self._tracker = name, steps, lr, position, tracker
+        super().__init__(name, steps, position.step, speak=speak, bar=bar)
+        self._lr, self._position, self._tracker = lr, position, tracker
         self._every = max(1, min(50, steps // 20))
         self._pending: list[tuple[Step, Tensor, int]] = []
-        self._speak, self._first_step = speak, position.step
-        self._began = self._flushed = time.monotonic()
-        self._printed = -math.inf
+        self._flushed = time.monotonic()
         self._earlier_seconds = position.seconds
-        # The bar is short, so that the time left fits in 80 columns.
-        columns = (TextColumn(name), BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, transient=True) if speak and bar and sys.stdout.isatty() else None
-        if self._bar:
-            self._task = self._bar.add_task("", total=steps, completed=position.step)
-
-    def __enter__(self) -> Self:
-        if self._bar:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._bar:
-            self._bar.stop()
 
     def step(self, step: Step, loss: Tensor, tokens: int) -> None:
         self._pending.append((step, loss, tokens))
@@ -143,16 +123,8 @@ class Log:
         self._position.seconds = self._earlier_seconds + now - self._began
         self._tracker.log(point, last.number)
         self._flushed = now
-
-        left = timedelta(
-            seconds=round((now - self._began) * (self._steps - last.number) / (last.number - self._first_step))
-        )
-        text = f"loss {point['loss']:.4f}, {speed:,.0f} tokens/s, {left} left"
-        if self._bar:
-            self._bar.update(self._task, completed=last.number, description=text)
-        elif now - self._printed >= _SECONDS_BETWEEN_LINES or last.number == self._steps:
-            self.line(f"step {last.number}/{self._steps}, {text}")
-            self._printed = now
+        facts = f"loss {point['loss']:.4f}, {speed:,.0f} tokens/s"
+        self.update(last.number, facts, f"step {last.number}/{self._total}")
 
     def evaluation(self, step: Step, metric: str, score: float) -> None:
         defined = score if math.isfinite(score) else None
@@ -160,7 +132,3 @@ class Log:
         self._tracker.log({f"validation_{metric}": score}, step.number)
         self.line(f"epoch {step.epoch:.2f}, {metric} {score:,.4f}")
         self._flushed = time.monotonic()  # Evaluation is no part of the next line's speed.
-
-    def line(self, text: str) -> None:
-        if self._speak:
-            say(f"{self._name}: {text}", every_process=True)

@@ -1,55 +1,25 @@
-"""Other runs that a model learns from: the teachers of pseudo-labels, and `model.init_from`. It needs no torch."""
+"""A training job's tables, with the runs that it learns from: teachers and a starting point. This needs no torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from finetune import metrics
 from finetune.config.parse import parse
 from finetune.config.training import TrainConfig
 from finetune.errors import UserError, user_path
 from finetune.inference.predictor import PredictOptions, input_settings, predictor_for
-from finetune.runs.files import backbone_fingerprint, pinned_backbone
-from finetune.runs.identity import model_names, own_file, start_run
+from finetune.runs.identity import pin_files, start_run
 from finetune.runs.run import Run, find_runs
-from finetune.runs.splits import Ancestor, backbone_ancestor, prepare_rows
+from finetune.runs.splits import Ancestor, Split, Tables, backbone_ancestor
 from finetune.tables.rows import fingerprint, load_rows, text_keys
 
 
-@dataclass
-class Split:
-    """One model's rows. Pool rows are numbered after the training table's."""
-
-    name: str
-    seed: tuple[int, ...]
-    train: np.ndarray
-    validation: np.ndarray
-    pool: np.ndarray
-    fitted: np.ndarray  # Text keys of every row that shaped this model or its ancestors.
-
-
-def _pin_files(config: TrainConfig) -> tuple[TrainConfig, dict[str, str]]:
-    """The settings with absolute paths to their files, and the fingerprints that stand for those in the identity."""
-    config = replace(config, model=replace(config.model, backbone=pinned_backbone(config.model.backbone)))
-    inputs = {"model.backbone": backbone_fingerprint(config.model.backbone)}
-    for name in ("pooling", "loss"):
-        section, key = getattr(config, name), f"{name}._target_"
-        if file := own_file(key, section._target_):
-            config = replace(config, **{name: replace(section, _target_=file.target)})
-            inputs[key] = file.fingerprint
-    return config, inputs
-
-
-class Tables:
+class TrainingTables(Tables):
     def __init__(self, config: TrainConfig) -> None:
-        config, self._inputs = _pin_files(config)
-        self.config, data = config, config.data
-        classes = config.loss.arcface.column
-        self.rows, self.test = prepare_rows(data, config.cv, training_only=[classes] if classes else [])
-        self.labels = self.rows[data.targets].to_numpy(float)
-        metrics.check_labels(config.metric, self.labels, data.targets)
-        self.folds, self.keys = self.rows["fold"].to_numpy(), text_keys(self.rows, data)
+        config, self._inputs = pin_files(config)
+        self.config, data, classes = config, config.data, config.loss.arcface.column
+        super().__init__(data, config.cv, config.metric, training_only=[classes] if classes else [])
 
         self.pool = None if config.pseudo.pool is None else load_pool(config)
         self._pool_keys = np.empty(0, np.uint64) if self.pool is None else text_keys(self.pool, data)
@@ -59,9 +29,9 @@ class Tables:
         if config.model.init_from:
             self.start_has_head = check_start(Run(config.model.init_from), config, self._inputs["model.backbone"])
             self.start = Ancestor(Run(config.model.init_from), "model.init_from", self.rows, data)
-        self._base = backbone_ancestor(config.model.backbone, self.rows, data)
+        ancestors = [*self.teachers, self.start, backbone_ancestor(config.model.backbone, self.rows, data)]
 
-        self.splits = [self._split(name) for name in model_names(self.rows, config.cv.full_fits)]
+        self.splits = self.split(config.seed, [each for each in ancestors if each], selects=self.selects_on_validation)
         self.chosen = self.splits
         if config.cv.only is not None:
             names = {f"fold-{fold}" for fold in config.cv.only}
@@ -70,21 +40,9 @@ class Tables:
                 raise UserError(f"cv.only names {unknown[0]}, and this run's folds are {known}. Choose from those.")
             self.chosen = [split for split in self.splits if split.name in names]
 
-    def _split(self, name: str) -> Split:
-        kind, _, number = name.partition("-")
-        held_out = self.folds == int(number) if kind == "fold" else np.zeros(len(self.folds), bool)
-        labelled = ~np.isnan(self.labels)
-        if not (counts := labelled[~held_out].sum(0)).all():
-            raise UserError(
-                f'{name} has no label of "{self.config.data.targets[counts.argmin()]}" to learn from. '
-                "Label more rows, change the folds, or drop the target."
-            )
-        train = np.flatnonzero(~held_out & labelled.any(1))
-        pool = len(self.rows) + np.flatnonzero(~np.isin(self._pool_keys, self.keys[held_out]))
-        fitted = [self.keys if self.selects_on_validation else self.keys[train]]
-        fitted += [each.fitted_keys(name) for each in (*self.teachers, self.start, self._base) if each]
-        seed = (self.config.seed, int(kind == "full"), int(number))
-        return Split(name, seed, train, np.flatnonzero(held_out), pool, np.unique(np.concatenate(fitted)))
+    def pool_rows(self, split: Split) -> np.ndarray:
+        """The pool's rows that a model may learn from. They are numbered after the training table's."""
+        return len(self.rows) + np.flatnonzero(~np.isin(self._pool_keys, self.keys[split.validation]))
 
     @property
     def selects_on_validation(self) -> bool:
@@ -100,7 +58,9 @@ class Tables:
         inputs = self._inputs | ({} if self.pool is None else {"pool rows": fingerprint(self.pool)})
         backbone = self.config.model.backbone
         sources = {"teachers": [each.run for each in self.teachers], "start": [self.start.run] if self.start else []}
-        return start_run("train", self.config, self.rows, self.test, name=backbone, sources=sources, inputs=inputs)
+        return start_run(
+            "train", self.config, self.rows, self.test, name=backbone, task=self.task, sources=sources, inputs=inputs
+        )
 
 
 def load_pool(config: TrainConfig) -> pd.DataFrame:

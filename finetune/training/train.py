@@ -9,27 +9,33 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from finetune.config.training import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.launch import Stopped, deferred_stop
-from finetune.runs.files import fold_of, read_json, reading, remove_leftovers, write_json, write_text
-from finetune.runs.results import peak_memory, show_results, write_results
+from finetune.runs.files import (
+    CHECKPOINTS,
+    PREDICTIONS,
+    SUMMARY,
+    fold_of,
+    read_json,
+    reading,
+    remove_leftovers,
+    write_text,
+)
+from finetune.runs.results import collect, show_results
 from finetune.runs.run import Run
+from finetune.runs.splits import Split
 from finetune.runtime.processes import Processes
 from finetune.training.progress import check_available
-from finetune.training.teachers import Split, Tables, label_pool
+from finetune.training.teachers import TrainingTables, label_pool
 
 if TYPE_CHECKING:
     from finetune.training.job import Job
 
 OnFold = Callable[[int, float], None]
-
-PREDICTIONS, SUMMARY = "predictions.safetensors", "summary.json"
-CHECKPOINTS = "checkpoints"
 
 
 def train(config: TrainConfig, on_fold: OnFold | None = None) -> Run | None:
@@ -40,7 +46,7 @@ def train(config: TrainConfig, on_fold: OnFold | None = None) -> Run | None:
     processes = Processes()
     with processes.together():
         check_available(config.tracking)
-        tables = Tables(config)
+        tables = TrainingTables(config)
         from finetune.training.job import Job  # torch loads only now, once the tables are known to be sound.
 
         job = Job(tables)
@@ -69,8 +75,8 @@ def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | 
         """Bring the run's results up to date, and pass on the scores of `splits`."""
         if processes.is_main:
             for split in splits:
-                checkpoint_path(run, split.name).unlink(missing_ok=True)
-            collect(run, selected_on_validation=job.tables.selects_on_validation)
+                run.checkpoint(split.name).unlink(missing_ok=True)
+            _collect(run, selected_on_validation=job.tables.selects_on_validation)
         for split in splits if on_fold else ():
             score = processes.broadcast(processes.is_main and read_json(run.path / split.name / SUMMARY)["score"])
             if on_fold and len(split.validation):
@@ -164,46 +170,13 @@ def _free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def disk_needed(config: TrainConfig) -> int:
-    """Bytes that the finished run's models take."""
-    from finetune.model.backbones.source import BackboneSource
-    from finetune.training.estimate import model_bytes
-
-    models = config.cv.folds + config.cv.full_fits if config.cv.only is None else len(config.cv.only)
-    return max(1, models) * model_bytes(config, BackboneSource(config.model.backbone))
-
-
-def checkpoint_path(run: Run, name: str) -> Path:
-    return run.path / CHECKPOINTS / f"{name}.safetensors"
-
-
-def write_outputs(folder: Path, predictions: dict[str, np.ndarray], summary: dict[str, Any]) -> None:
-    """`predictions` may hold "validation", for the fold's rows in input order, and "test"."""
-    save_file({name: np.ascontiguousarray(each) for name, each in predictions.items()}, folder / PREDICTIONS)
-    write_json(folder / SUMMARY, {"peak_memory": peak_memory(), **summary})
-
-
-def collect(run: Run, **extra: Any) -> None:
+def _collect(run: Run, **extra: Any) -> None:
     """Write the run's results from the models that are in so far, whichever process trained them."""
     with run.lock("results", wait=True):
-        names = [name for name in run.model_names if (run.path / name).exists()]
-        folds = run.rows["fold"].to_numpy()
-        oof, tests = np.full((len(folds), len(run.data.targets)), np.nan), []
-        for name in names:
+        predictions, models = {}, {}
+        for name in (name for name in run.model_names if (run.path / name).exists()):
             with reading(run.path / name / PREDICTIONS):
-                predictions = load_file(run.path / name / PREDICTIONS)
-            if "validation" in predictions:
-                oof[folds == fold_of(name)] = predictions["validation"]
-            if "test" in predictions and name in run.predicting_models:
-                tests.append(predictions["test"])
-        models = {name: read_json(run.path / name / SUMMARY) for name in names}
-        write_results(
-            run,
-            oof if any(name.startswith("fold-") for name in names) else None,
-            np.mean(tests, axis=0) if tests else None,
-            complete=names == run.model_names,
-            seconds=sum(each["seconds"] for each in models.values()),
-            peak_memory=max((each["peak_memory"] for each in models.values()), default=0),
-            models=models,
-            **extra,
-        )
+                predictions[name] = load_file(run.path / name / PREDICTIONS)
+            models[name] = read_json(run.path / name / SUMMARY)
+        seconds, memory = ([each[key] for each in models.values()] for key in ("seconds", "peak_memory"))
+        collect(run, predictions, seconds=sum(seconds), peak_memory=max(memory, default=0), models=models, **extra)

@@ -1,5 +1,6 @@
 import pytest
 
+from finetune.config.rules import check_rules
 from finetune.errors import UserError
 from tests.probes.probes import CHOICE, SPANS, settings
 
@@ -27,9 +28,11 @@ from tests.probes.probes import CHOICE, SPANS, settings
 )
 def test_a_setting_that_cannot_act_is_refused(tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
-        settings(tmp_path, "backbone", "train.csv", changes).check(set(changes))
+        check_rules(settings(tmp_path, "backbone", "train.csv", changes), set(changes))
 
 
 def test_a_recipes_value_may_lie_idle(tmp_path):
     config = settings(tmp_path, "backbone", "train.csv", {"head.mlp.epochs": 2})
-    assert config.check(set()) is None
+    check_rules(config, set())
+    with pytest.raises(UserError, match="does nothing"):
+        check_rules(config, {"head.mlp.epochs"})

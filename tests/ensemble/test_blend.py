@@ -10,7 +10,6 @@ from finetune import api
 from finetune.config.data import Metric
 from finetune.errors import UserError
 from finetune.runs.identity import start_run
-from finetune.runs.oof import predictions_of
 from finetune.runs.results import write_results
 from tests import tiny
 from tests.runs import made
@@ -54,7 +53,7 @@ def test_a_folds_labels_play_no_part_in_its_predictions(command, folds):
     results = []
     for name, table in (("first", rows), ("second", changed)):
         runs = [made.ours(f"{name}/{place}", table, each) for place, each in enumerate(predictions)]
-        results.append(predictions_of(command(runs).oof, ["a", "b"]))
+        results.append(command(runs).oof[["pred_a", "pred_b"]].to_numpy())
     np.testing.assert_allclose(results[0][held], results[1][held], atol=1e-12)
     assert not np.allclose(results[0][~held], results[1][~held])
 

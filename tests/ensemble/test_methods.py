@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from finetune import metrics
 from finetune.ensemble.blend import Blender, Method
 from finetune.ensemble.members import Splits
+from finetune.metrics import METRICS
 from tests.ensemble.plain_climb import mcrmse, plain_climb
 
 ALL = tuple(range(5))
 
 
 def blender_of(predictions, truth, metric="mcrmse", folds=5):
-    return Blender(metric, predictions, truth, Splits(np.arange(len(truth)) % folds))
+    return Blender(METRICS[metric], predictions, truth, Splits(np.arange(len(truth)) % folds))
 
 
 def correlated(seed, rows=100):
@@ -31,11 +31,11 @@ def test_the_climb_takes_the_published_steps(metric, negative):
         predictions, truth = 1e5 * predictions + 1e6, 1e5 * truth + 1e6
     truth[::7, 0] = np.nan
     sign = -1 if metric == "pearson" else 1
-    steps, loss = plain_climb(predictions, truth, lambda *pair: sign * metrics.score(metric, *pair), negative)
+    steps, loss = plain_climb(predictions, truth, lambda *pair: sign * METRICS[metric].score(*pair), negative)
     fit = blender_of(predictions, truth, metric).fit(Method("climb", negative), ALL)
     assert len(steps) > 1
     assert [(step.member, step.share) for step in fit.climbs[0]] == steps
-    assert sign * metrics.score(metric, truth, np.einsum("mt,mrt->rt", fit.weights, predictions)) == pytest.approx(loss)
+    assert sign * METRICS[metric].score(truth, np.einsum("mt,mrt->rt", fit.weights, predictions)) == pytest.approx(loss)
     assert (fit.weights < 0).any() == negative
 
 

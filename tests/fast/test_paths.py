@@ -23,9 +23,7 @@ CPU = Compute("fp32", device=torch.device("cpu"))
 def check_interpreted(*folders):
     from torch._dynamo.backends.common import aot_autograd
 
-    from finetune.fast.adamw import fused_update
-
-    steps = [optimizer.sample_steps(update, CPU) for update in (fused_update, optimizer.plain_update)]
+    steps = [optimizer.sample_steps(update, CPU) for update in (optimizer.fused_update, optimizer.plain_update)]
     assert worst_error(*steps) < 1e-4
 
     for folder in folders:
@@ -107,7 +105,8 @@ def test_the_optimizer_kernel_compiles_for_a_gpu():
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from finetune.fast.adamw import CONSTANTS, _adamw
+    from finetune.fast.adamw import _adamw
+    from finetune.training.optimizer import CONSTANTS
 
     types = dict.fromkeys(_adamw.arg_names, "*fp32") | {"skip": "*i1", "rate": "fp32"}
     source = triton.compiler.ASTSource(_adamw, types | dict.fromkeys(CONSTANTS, "constexpr"), CONSTANTS)

@@ -12,7 +12,6 @@ import pytest
 import finetune
 from finetune.errors import UserError
 from finetune.inference import predictor as inputs
-from finetune.runs.oof import predictions_of
 from finetune.tables.rows import text_keys
 from finetune.training import fine_tuned as network
 from tests import tiny
@@ -68,7 +67,7 @@ def test_an_ensembles_fold_model_repeats_its_oof_and_never_saw_those_rows(runs, 
     run = getattr(runs, kind)
     held = (run.rows["fold"] == 1).to_numpy()
     found = run._predictor.predict(run.rows[held].reset_index(drop=True), "fold-1")
-    np.testing.assert_allclose(found, predictions_of(run.oof, TARGETS)[held], rtol=1e-4)
+    np.testing.assert_allclose(found, run.task.predictions(run.oof)[held], rtol=1e-4)
     keys = text_keys(run.rows, run.data)
     np.testing.assert_array_equal(np.isin(keys, run.fitted_keys("fold-1")), ~held)
     assert np.isin(keys, run.fitted_keys("full-0")).all()
@@ -87,9 +86,11 @@ def test_a_member_with_no_weight_is_never_opened(runs):
 def test_chunks_are_written_as_they_come_and_change_nothing(runs, monkeypatch, suffix):
     TEST.to_json("new.jsonl", orient="records", lines=True)
     TEST.to_parquet("new.parquet")
-    sizes, predict = [], network.Predictor.predict
+    sizes, predict = [], network.FineTunedPredictor.predict
     monkeypatch.setattr(inputs, "CHUNK_ROWS", 4)
-    monkeypatch.setattr(network.Predictor, "predict", lambda self, rows: sizes.append(len(rows)) or predict(self, rows))
+    monkeypatch.setattr(
+        network.FineTunedPredictor, "predict", lambda self, rows: sizes.append(len(rows)) or predict(self, rows)
+    )
     output = finetune.predict(runs.train, f"new.{suffix}", output=f"out/scores.{suffix}")
     read = {"csv": pd.read_csv, "parquet": pd.read_parquet}.get(suffix)
     found = read(output) if read else pd.DataFrame(map(json.loads, output.read_text().splitlines()))

@@ -31,7 +31,7 @@ POOLINGS = (
 
 def make_head(settings, features=0, targets=TARGETS):
     torch.manual_seed(0)
-    return Head(parse(Pooling, settings), width=WIDTH, depth=DEPTH, targets=targets, features=features)
+    return Head(parse(Pooling, settings), width=WIDTH, depth=DEPTH, outputs=targets, features=features)
 
 
 def attend(scorer, values):

@@ -49,7 +49,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def make_head(target, trust_code=True, **options):
-    return Head(Pooling(target, options=options), width=4, depth=2, targets=1, features=0, trust_code=trust_code)
+    return Head(Pooling(target, options=options), width=4, depth=2, outputs=1, features=0, trust_code=trust_code)
 
 
 def loss_of(target):

@@ -6,7 +6,6 @@ import pytest
 
 from finetune.errors import UserError
 from finetune.runs.identity import start_run
-from finetune.runs.oof import predictions_of
 from finetune.runs.results import write_results
 from finetune.runs.run import Run, find_runs, read_fitted, write_fitted
 from tests.runs import made
@@ -21,7 +20,7 @@ def test_results_read_back_exactly_with_ids_as_they_came(tmp_path):
     run = made.ours(tmp_path, rows, OOF, rows.drop(columns="fold"), OOF * 1e5)
     assert list(run.oof) == ["id", "fold", "a", "b", "pred_a", "pred_b"]
     assert run.oof["id"].tolist() == run.submission["id"].tolist() == rows["id"].tolist()
-    np.testing.assert_array_equal(predictions_of(run.oof, ["a", "b"]), np.vstack([[np.nan] * 2, OOF[1:]]))
+    np.testing.assert_array_equal(run.task.predictions(run.oof), np.vstack([[np.nan] * 2, OOF[1:]]))
     np.testing.assert_array_equal(run.submission[["a", "b"]], OOF * 1e5)
     truth = rows[["a", "b"]].to_numpy()
     assert run.metrics["cv"] == pytest.approx(np.sqrt(np.nanmean((truth - OOF)[1:] ** 2, 0)).mean())

@@ -16,7 +16,7 @@ from finetune.errors import UserError
 from finetune.runs.run import Run
 from finetune.training import checkpoint
 from finetune.training.engine import Engine
-from finetune.training.train import checkpoint_path, train
+from finetune.training.train import train
 from tests import tiny
 
 NOISY = ["model.dropout=0.1", "train.epochs=2", "train.token_budget=100"]
@@ -63,7 +63,7 @@ def stop_after_a_step(config):
         step = Engine.step
         patch.setattr(Engine, "step", lambda *arguments: signal.raise_signal(signal.SIGTERM) or step(*arguments))
         train(config)
-    return checkpoint_path(Run(config.out), "fold-0")
+    return Run(config.out).checkpoint("fold-0")
 
 
 @pytest.mark.parametrize(("before", "after"), [("bf16", "fp16"), ("fp16", "bf16")])

@@ -198,7 +198,7 @@ def test_a_dry_run_times_prediction_on_full_passes(settings, monkeypatch):
     tokens, predict = [], engine.Engine.predict
 
     def counted(self, batcher, rows):
-        tokens.append(batcher.costs[rows].sum() / self.compute.inference_budget(self.source))
+        tokens.append(batcher.costs[rows].sum() / self.compute.inference_budget(self.source.width))
         return predict(self, batcher, rows)
 
     monkeypatch.setattr(engine.Engine, "predict", counted)

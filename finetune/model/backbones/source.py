@@ -1,12 +1,16 @@
 """Where a backbone comes from, and what can be known of it without reading its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Literal
 
+import pandas as pd
+
+from finetune.config.data import Data
+from finetune.data.encode import Encoded, encode
 from finetune.errors import UserError
 
 # These number their positions from `pad_token_id + 1`.
@@ -77,6 +81,16 @@ class BackboneSource:
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 2:
             raise UserError(f'The backbone "{self._tokenizer_name}" has no tokenizer files. Save its tokenizer there.')
         return tokenizer
+
+    def encode(self, rows: pd.DataFrame, data: Data, length: int, arrays: Collection[str] = ()) -> Encoded:
+        """The tokens that this backbone reads, in every kind of run."""
+        encoded = encode(rows, data, self.tokenizer, length, arrays=arrays)
+        if (highest := encoded.ids.max(initial=0)) >= (words := getattr(self.config, "vocab_size", highest + 1)):
+            raise UserError(
+                f'The tokenizer of "{self.name}" gives token {highest:,}, and its model has {words:,} embeddings. '
+                "After adding tokens, call resize_token_embeddings and save the model again."
+            )
+        return encoded
 
     @cached_property
     def skeleton(self) -> Any:
