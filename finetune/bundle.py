@@ -17,7 +17,7 @@ from finetune.commands import SHIPPED
 from finetune.config.outputs import ExportConfig
 from finetune.console import say, size
 from finetune.errors import UserError, user_path
-from finetune.launch import is_main_process
+from finetune.launcher import is_main_process
 from finetune.runs.files import atomic_folder, is_run, write_json, write_text, write_yaml
 from finetune.runs.formats import FORMAT
 from finetune.runs.identity import safe_name

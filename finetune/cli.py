@@ -17,7 +17,7 @@ from finetune import __version__
 from finetune.commands import COMMANDS, Command, find_command
 from finetune.console import printable, say
 from finetune.errors import UserError
-from finetune.launch import is_main_process, rank
+from finetune.launcher import is_main_process, rank
 
 # Even asking whether a path exists raises these.
 _BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG)

@@ -112,7 +112,7 @@ def test_it_holds_what_predicts_once_and_none_of_the_users_rows(made_here):
     assert not [name for name, content in files.items() if b"confidential" in content or b"pupil" in content]
     assert not [name for name in files if re.search(r"\.(parquet|csv)$|fitted|predictions|useless", name)]
     assert len(list(made_here.bundle.glob("members/*"))) == 6
-    assert len(list(made_here.bundle.glob("members/*/base"))) == 1
+    assert len(list(made_here.bundle.glob("**/base-*"))) == 1
     assert json.loads((made_here.bundle / "metrics.json").read_text())["cv"] > 0
     with pytest.raises(UserError, match="is an export"):
         finetune.blend(made_here.bundle)

@@ -15,7 +15,7 @@ from tests import tiny
 ROOT = Path(__file__).parents[1]
 # From the bottom up. Parts on one line may not import each other.
 LAYERS = [
-    ["errors", "launch", "__version__"],
+    ["errors", "launcher", "__version__"],
     ["console"],
     ["config", "commands", "metrics", "runtime"],
     ["tasks", "tables", "data"],

@@ -23,7 +23,7 @@ from finetune.compose.values import is_path, is_text, locate, split_argument, sp
 from finetune.config.parse import alternatives
 from finetune.console import say
 from finetune.errors import UserError, suggest
-from finetune.launch import process_count
+from finetune.launcher import process_count
 from finetune.sweep.space import Choices, Numbers, Point, Trial, check_points, corners, grid, state_disk_space
 
 if TYPE_CHECKING:

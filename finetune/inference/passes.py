@@ -12,7 +12,7 @@ from torch import Tensor
 
 from finetune.data.batch import Batcher, PackedBatch, split_passes
 from finetune.errors import UserError
-from finetune.launch import process_count
+from finetune.launcher import process_count
 from finetune.model.backbones.source import BackboneSource
 from finetune.runtime.device import Compute, default_device
 from finetune.runtime.processes import owners

@@ -22,7 +22,7 @@ from finetune.config.parse import to_dict
 from finetune.config.probes import Embed, ProbeConfig
 from finetune.console import Progress, say
 from finetune.errors import UserError, user_path
-from finetune.launch import is_main_process
+from finetune.launcher import is_main_process
 from finetune.model.backbones.source import resolve_layers
 from finetune.runs.files import atomic_file, digest, read_json, write_json
 from finetune.tables.rows import fingerprint

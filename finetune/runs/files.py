@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
@@ -19,6 +20,7 @@ from safetensors import SafetensorError
 
 from finetune.errors import UserError, user_path
 
+_SECONDS_TO_START = 600
 _STAGE = ".finetune-partial-"
 # safetensors and tokenizers raise their own error types, which carry only the system's wording.
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
@@ -100,10 +102,12 @@ def _stage(path: Path) -> Iterator[Path]:
 
 def remove_leftovers(folder: Path) -> None:
     """Remove what killed writers left in `folder`."""
-    # A writer makes `stage` only once it holds its lock, so one that is just starting is not matched.
-    for stage in list(folder.glob(f"{_STAGE}*/stage")):
-        with suppress(OSError), FileLock(stage.parent / "lock", blocking=False):  # filelock's Timeout is an OSError.
-            shutil.rmtree(stage.parent, ignore_errors=True)
+    for holder in list(folder.glob(f"{_STAGE}*")):
+        with suppress(OSError):  # filelock's Timeout is an OSError.
+            # A writer makes `stage` only once it holds its lock. Without one, it may be just starting.
+            if (holder / "stage").exists() or time.time() - holder.stat().st_mtime > _SECONDS_TO_START:
+                with FileLock(holder / "lock", blocking=False):
+                    shutil.rmtree(holder, ignore_errors=True)
 
 
 def _settle(stage: Path) -> None:

@@ -220,7 +220,7 @@ class Run:
             raise UserError(self._lacks("record of its training rows"))
         if not self.combined:
             return read_fitted(self.path / model_name)
-        from finetune.rows import text_keys
+        from finetune.tables.rows import text_keys
 
         rows, fold = self.rows, fold_of(model_name)
         if fold >= 0:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from finetune.errors import UserError
-from finetune.launch import local_rank
+from finetune.launcher import local_rank
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from finetune.errors import UserError
-from finetune.launch import process_count, rank
+from finetune.launcher import process_count, rank
 
 if TYPE_CHECKING:
     from torch import Tensor

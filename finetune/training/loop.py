@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from finetune.config.parse import to_dict
 from finetune.config.training import Tracking
 from finetune.errors import UserError
-from finetune.launch import Stopped, deferred_stop, rank
+from finetune.launcher import Stopped, deferred_stop, rank
 from finetune.runs.files import PREDICTIONS, SUMMARY, atomic_folder, write_json
 from finetune.runs.results import peak_memory
 from finetune.runs.run import Run, write_fitted

@@ -3,9 +3,10 @@
 import gc
 import math
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from safetensors.numpy import load_file
 from finetune.config.training import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
-from finetune.launch import Stopped, deferred_stop
+from finetune.launcher import Stopped, deferred_stop
 from finetune.runs.files import (
     CHECKPOINTS,
     PREDICTIONS,
@@ -22,7 +23,6 @@ from finetune.runs.files import (
     fold_of,
     read_json,
     reading,
-    remove_leftovers,
     write_text,
 )
 from finetune.runs.results import collect, show_results
@@ -101,9 +101,7 @@ def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | 
         else:
             _train_in_turn(job, run, pending, processes, None, finish)
     if processes.is_main and run.complete:
-        with suppress(OSError):
-            remove_leftovers(run.path / CHECKPOINTS)
-            (run.path / CHECKPOINTS).rmdir()
+        shutil.rmtree(run.path / CHECKPOINTS, ignore_errors=True)
 
 
 def _train_in_turn(

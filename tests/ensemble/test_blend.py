@@ -7,7 +7,7 @@ import pytest
 
 import finetune
 from finetune import api
-from finetune.config.data import Metric
+from finetune.config.data import MetricName
 from finetune.errors import UserError
 from finetune.runs.identity import start_run
 from finetune.runs.results import write_results
@@ -81,7 +81,7 @@ def test_a_member_that_predicts_its_training_mean_gains_nothing():
 
 
 @pytest.mark.parametrize("command", [api.blend, api.stack])
-@pytest.mark.parametrize("metric", get_args(Metric))
+@pytest.mark.parametrize("metric", get_args(MetricName))
 def test_every_metric_with_empty_labels_and_unscored_rows(command, metric):
     rows = made.labelled(600)
     rows[["a", "b"]] = rows[["a", "b"]].round()

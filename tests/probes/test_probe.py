@@ -157,7 +157,7 @@ def test_a_backbone_may_move_but_not_change(tmp_path, backbone):
         ({"model.backbone": "/no/such/backbone"}, "Could not read the config"),
         ({"embed.cache": f"{__file__}/cache"}, "Cannot write .* embed.cache"),
         ({"metric": "accuracy"}, "needs labels of 0 or 1"),
-        ({"data.weight": "weight", "cv.group": "topic", "cv.folds": 4}, r'outside fold \d with a label for "score"'),
+        ({"data.weight": "weight", "cv.group": "topic", "cv.folds": 4}, r'fold-\d has no label of "score"'),
         ({"head.kind": "svr"}, "SVR takes at most 20 training rows"),
         ({}, "Ridge takes at most 20 dimensions or 20 training rows"),
     ],

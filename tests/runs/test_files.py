@@ -45,6 +45,8 @@ def test_a_killed_writers_leftovers_go_and_a_living_writers_stay(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", program, tmp_path / "dead"]).returncode == -signal.SIGKILL
     assert len(list(tmp_path.rglob("dead"))) == 1
+    (empty := tmp_path / ".finetune-partial-killed-at-once").mkdir()
+    os.utime(empty, (0, 0))
     with atomic_file(tmp_path / "slow") as temporary:
         temporary.write_text("whole")
         write_json(tmp_path / "quick", 1)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from finetune.errors import UserError
+from finetune.runs.formats import FORMAT
 from finetune.runs.identity import start_run
 from finetune.runs.results import write_results
 from finetune.runs.run import Run, find_runs, read_fitted, write_fitted
@@ -25,7 +26,7 @@ def test_results_read_back_exactly_with_ids_as_they_came(tmp_path):
     truth = rows[["a", "b"]].to_numpy()
     assert run.metrics["cv"] == pytest.approx(np.sqrt(np.nanmean((truth - OOF)[1:] ** 2, 0)).mean())
     assert run.metrics["test"] == pytest.approx(np.sqrt(np.nanmean((truth - OOF * 1e5) ** 2, 0)).mean())
-    assert run.metrics["format"] == 1 and run.metrics["peak_memory"] > 1e7 and "numpy" in run.metrics["versions"]
+    assert run.metrics["format"] == FORMAT and run.metrics["peak_memory"] > 1e7 and "numpy" in run.metrics["versions"]
 
 
 def test_a_run_is_incomplete_until_all_folds_are_in(tmp_path):
@@ -61,9 +62,9 @@ def test_dropped_weights_keep_the_fingerprint_and_are_explained(tmp_path):
 
 def test_a_later_format_is_refused(tmp_path):
     made.ours(tmp_path, ROWS, OOF)
-    (tmp_path / "run.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
     for attempt in (lambda: Run(tmp_path), lambda: made.ours(tmp_path, ROWS, OOF)):
-        with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+        with pytest.raises(UserError, match=rf"format {FORMAT + 1}.*Upgrade"):
             attempt()
 
 

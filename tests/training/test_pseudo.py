@@ -29,7 +29,9 @@ def test_shuffled_labels_give_no_skill_unless_the_teacher_is_averaged_over_folds
     assert honest["cv"] > honest["baseline"]
 
     label_pool = pseudo.label_pool
-    monkeypatch.setattr(pseudo, "label_pool", lambda *a: dict.fromkeys(a[2], np.mean([*label_pool(*a).values()], 0)))
+    monkeypatch.setattr(
+        "finetune.training.train.label_pool", lambda *a: dict.fromkeys(a[2], np.mean([*label_pool(*a).values()], 0))
+    )
     leaky = taught(trained, [teacher], pool, **options).metrics
     assert leaky["cv"] < min(leaky["baseline"], 0.85 * honest["cv"])
 

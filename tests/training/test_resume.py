@@ -162,4 +162,4 @@ def test_being_killed_at_random_moments_changes_nothing(backbone, tmp_path, over
             assert int(server.stdout.readline()) == 0
     print(f"{kills} kills, {mid_save} during a save")
     assert (killed / "oof.csv").read_bytes() == (tmp_path / "calm/oof.csv").read_bytes()
-    assert not list(killed.rglob(".finetune-partial-*"))
+    assert not list(killed.rglob(".finetune-partial-*/stage")) and not (killed / "checkpoints").exists()
