@@ -14,14 +14,16 @@ from typing import Any
 
 from finetune import __version__
 from finetune.commands import SHIPPED
-from finetune.config.outputs import ExportConfig
+from finetune.config.export import ExportConfig
 from finetune.console import say, size
 from finetune.errors import UserError, user_path
 from finetune.launcher import is_main_process
+from finetune.runs.dependents import needed_runs
 from finetune.runs.files import atomic_folder, is_run, write_json, write_text, write_yaml
 from finetune.runs.formats import FORMAT
 from finetune.runs.identity import safe_name
-from finetune.runs.run import Run, needed_runs
+from finetune.runs.lineage import write_sample
+from finetune.runs.run import Run
 
 _INSTRUCTIONS = """\
 import subprocess, sys
@@ -107,7 +109,13 @@ class _Bundle:
         }
         for role, index in run.needs():
             sources[role][index]["path"] = os.path.relpath(self.folders[run.source(role, index).path.resolve()], folder)
-        changes = {"format": FORMAT, "task": run.task.stored(), "sources": sources, "exported": exported}
+        changes: dict[str, Any] = {
+            "format": FORMAT,
+            "task": run.task.stored(),
+            "sources": sources,
+            "exported": exported,
+        }
+        changes["second_tables"] = {}
         write_yaml(folder / "config.yaml", config)
         write_json(folder / "metrics.json", run.metrics)
         write_json(folder / "run.json", run.manifest | changes)
@@ -122,6 +130,8 @@ class _Bundle:
                 continue
             for file in (each for each in (part, *part.rglob("*")) if each.is_file()):
                 _copy(file, folder / file.relative_to(run.path))
+            if part.name in ("backbone", "adapter"):
+                write_sample(part, folder / model / part.name)
 
     def _base(self, name: str, fingerprint: str) -> Path:
         """Runs on the same backbone share one copy."""
@@ -134,6 +144,7 @@ class _Bundle:
         from finetune.model.backbones.source import BackboneSource, save_copy
 
         save_copy(BackboneSource(name), folder, self.half)
+        write_sample(name, folder)
 
     def _copy_code(self, target: str, folder: Path) -> str | None:
         """Bring the file of a user's pooling class along, without running it. Returns its new `_target_`."""

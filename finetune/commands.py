@@ -96,7 +96,7 @@ COMMANDS = {
         Command(
             "export",
             "Pack a run into one folder that predicts offline",
-            "outputs:ExportConfig",
+            "export:ExportConfig",
             "bundle:export",
             ("run=runs/blend out=bundle",),
         ),

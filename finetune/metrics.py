@@ -12,6 +12,7 @@ import numpy as np
 from finetune.errors import UserError
 
 MOST_LEVELS = 101
+_PARTS = 5
 SMALLEST_PROBABILITY = 1e-15
 
 Terms = Callable[[np.ndarray, np.ndarray], list[np.ndarray]]
@@ -87,6 +88,8 @@ class Metric:
         """Out-of-fold predictions as the metric sees them: grades are cut at thresholds fitted on the other folds."""
         if self.scores != "grades":
             return predictions
+        if len(folds) > 1 and np.ptp(folds) == 0:  # A lone fold is cut into parts that span its predictions.
+            folds = predictions.sum(1).argsort(kind="stable").argsort() % _PARTS
         grades = np.empty(predictions.shape)
         for fold in np.unique(folds):
             held = folds == fold
@@ -98,6 +101,10 @@ class Metric:
         self, truth: np.ndarray, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None
     ) -> float:
         return self.score_decided(truth, self.seen(truth, predictions, thresholds))
+
+    def score_fold(self, truth: np.ndarray, predictions: np.ndarray) -> float:
+        """The score of one fold by itself. Evaluations, fold scores and pruning all use this, so they compare."""
+        return self.score_decided(truth, self.decide(truth, predictions, np.zeros(len(truth))))
 
     def score_decided(self, truth: np.ndarray, decided: np.ndarray) -> float:
         """The score of some rows, whose grades were settled on the whole table."""

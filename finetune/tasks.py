@@ -51,8 +51,15 @@ class Task:
         """[rows, outputs], with NaN where there is none."""
         return rows[self.targets].to_numpy(float)
 
-    def is_labelled(self, rows: pd.DataFrame) -> bool:
-        return all(name in rows for name in self.targets)
+    def test_labels(self, test: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray | None:
+        """None unless there are some. A column of one filler, -1 or out of the training range, has none."""
+        if not all(name in test for name in self.targets):
+            return None
+        found, known = test[self.targets], rows[self.targets]
+        outside = (found.max() < known.min()) | (found.min() > known.max())
+        hidden = (found.nunique() == 1) & ((found.max() == -1) | (outside & (len(found) > 1)))
+        labels = self.labels(found.assign(**dict.fromkeys(map(str, hidden.index[hidden]), np.nan)))
+        return None if np.isnan(labels).all() else labels
 
     def predictions(self, oof: pd.DataFrame) -> np.ndarray:
         return oof[self.oof_columns].to_numpy(float)
@@ -89,7 +96,7 @@ class Task:
         others = [self.metric(each) for each in self.metrics if each != name and METRICS[each].scores == kind]
         summary = {
             "cv": metric.score_decided(truth, decided),
-            "folds": {str(k): metric.score_decided(truth[folds == k], decided[folds == k]) for k in np.unique(folds)},
+            "folds": {str(k): metric.score_fold(truth[folds == k], predictions[folds == k]) for k in np.unique(folds)},
             "targets": dict(zip(self.outputs, metric.per_target(truth, decided).tolist(), strict=True)),
             "baseline": metric.score_decided(truth, baseline),
             "others": {each.name: each.score_decided(truth, predictions) for each in others},

@@ -110,7 +110,7 @@ def test_the_users_code_runs_only_when_trusted(made_here):
 def test_it_holds_what_predicts_once_and_none_of_the_users_rows(made_here):
     files = made.contents(made_here.bundle)
     assert not [name for name, content in files.items() if b"confidential" in content or b"pupil" in content]
-    assert not [name for name in files if re.search(r"\.(parquet|csv)$|fitted|predictions|useless", name)]
+    assert not [name for name in files if re.search(r"\.(parquet|csv)$|fitted\.json|predictions|useless", name)]
     assert len(list(made_here.bundle.glob("members/*"))) == 6
     assert len(list(made_here.bundle.glob("**/base-*"))) == 1
     assert json.loads((made_here.bundle / "metrics.json").read_text())["cv"] > 0

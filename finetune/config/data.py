@@ -30,6 +30,8 @@ class Data:
     cut_order: list[str] = field(default_factory=list)
     # [regular expression, replacement] pairs, applied in order to the columns' text.
     replace: list[list[str]] = field(default_factory=list)
+    # Read every line end as \n, and each accent as one character with its letter, however they were stored.
+    normalize: bool = True
 
     @property
     def id_column(self) -> str:
@@ -53,6 +55,8 @@ class CrossValidation:
     full_fits: int = field(default=0, metadata=limits(0))
     # Which models predict new text. `auto` is all that the run has.
     predict_with: Literal["auto", "folds", "full"] = "auto"
+    # The run format whose rules choose the folds, the training rows and the best checkpoint. A run keeps its own.
+    rules: int = field(default=2, metadata=limits(1, 2))
 
 
 def listed(source: Any) -> list[Any]:

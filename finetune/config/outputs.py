@@ -1,4 +1,4 @@
-"""Settings for the commands that read a finished run: `predict`, `report` and `export`."""
+"""Settings for the commands that read a finished run: `predict` and `report`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,14 +53,3 @@ class ReportConfig:
             not self.output.lower().endswith((".html", ".htm")),
             f'output is "{self.output}", but the report is a web page. End its name with .html.',
         )
-
-
-@dataclass
-class ExportConfig:
-    run: str | None = None
-    out: str | None = None
-    # Store backbones in float16, at half the size.
-    half: bool = False
-
-    def conflicts(self) -> Conflicts:
-        return missing(self, "export", run="runs/blend", out="bundle")

@@ -14,6 +14,8 @@ Fast = Literal["auto", "on", "off"]
 class Model:
     backbone: str = "microsoft/deberta-v3-base"
     dropout: float = field(default=0.0, metadata=limits(0, 0.99))
+    # By default, the same as `dropout`. With 0, attention keeps its fast paths.
+    attention_dropout: float | None = field(default=None, metadata=limits(0, 0.99))
     reinit_layers: int = field(default=0, metadata=limits(0))
     # Freezing any layer freezes the embeddings too.
     freeze_layers: int = field(default=0, metadata=limits(0))

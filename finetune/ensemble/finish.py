@@ -14,10 +14,11 @@ from finetune.console import say
 from finetune.ensemble.combiner import Combiner
 from finetune.ensemble.features import OwnInputs
 from finetune.ensemble.members import Members, shared_inputs, submitted_rows, training_rows
+from finetune.runs.dependents import note_needs
 from finetune.runs.files import FINAL, atomic_folder, fold_of
 from finetune.runs.identity import start_run
 from finetune.runs.results import collect, show_results
-from finetune.runs.run import Run, note_needs
+from finetune.runs.run import Run
 
 
 def nested_predictions(members: Members, models: Mapping[str, Combiner], own: OwnInputs | None = None) -> np.ndarray:
@@ -60,7 +61,10 @@ def finish(
                     combiner.save(folder)
     note_needs(run)
 
-    in_sample = members.score(_apply(final, members, np.arange(len(members.truth)), own))
+    fitted, scored = _apply(final, members, np.arange(len(members.truth)), own), members.folds >= 0
+    in_sample = members.score(fitted)
+    # New text meets the final weights, so its grades are cut where those weights' own predictions say.
+    facts |= {"thresholds": cuts} if (cuts := members.metric.fit(members.truth[scored], fitted[scored])) else {}
     oof = nested_predictions(members, models, own)
     found = {name: {"validation": oof[members.folds == fold_of(name)]} for name in models if name != FINAL}
     found[FINAL] = {} if submission is None else {"test": submission}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,10 @@ from finetune.console import say
 from finetune.errors import UserError, user_path
 from finetune.metrics import Metric
 from finetune.runs.files import ENDED_EARLY, FINAL
-from finetune.runs.oof import aligned, first_other_text, other_labels, places_of
+from finetune.runs.oof import aligned, looked_up, other_labels, places_of
 from finetune.runs.run import Run, find_runs
+from finetune.tables.copies import Prints, hash_cells
 from finetune.tables.folds import unit_codes
-from finetune.tables.rows import hash_cells
 from finetune.tasks import Task
 
 Blocks = tuple[int, ...]
@@ -50,7 +51,8 @@ def gather_members(patterns: list[str], out: str | None, metric: str | None) -> 
         run.require_oof()
         run.require_complete()
     reference = next((run for run in runs if not run.foreign), runs[0])
-    first, task, targets = reference.require_oof(), reference.task, reference.data.targets
+    oofs, task, targets = _without_unshared_rows(runs), reference.task, reference.data.targets
+    first = oofs[runs.index(reference)]
     ids = pd.Index(first[reference.data.id_column])
     truth, folds = task.labels(first), first["fold"].to_numpy()
     predictions = np.empty((len(runs), *truth.shape))
@@ -60,7 +62,7 @@ def gather_members(patterns: list[str], out: str | None, metric: str | None) -> 
                 f"{run} predicts {', '.join(run.data.targets)}, but {reference} predicts {', '.join(targets)}. "
                 "Leave it out, or make it again with the same data.targets."
             )
-        oof = aligned(run.require_oof(), run.data.id_column, ids, f"{run}", f"{reference}")
+        oof = aligned(oofs[place], run.data.id_column, ids, f"{run}", f"{reference}")
         _check_labels(run, reference, task.labels(oof), truth, ids)
         _check_folds(run, reference, oof["fold"].to_numpy(), folds, ids)
         predictions[place] = task.predictions(oof)
@@ -72,6 +74,18 @@ def gather_members(patterns: list[str], out: str | None, metric: str | None) -> 
     metric = metric or _shared_metric(runs)
     task.check(first, metric)
     return Members(runs, reference, task.metric(metric), ids, truth, folds, predictions)
+
+
+def _without_unshared_rows(runs: list[Run]) -> list[pd.DataFrame]:
+    """Each run's oof.csv. Rows of fold -1 are never scored, so they go unless every run has the same ones."""
+    oofs = [run.require_oof() for run in runs]
+    unscored = (
+        oof.loc[oof["fold"] < 0, [run.data.id_column, *sorted(run.data.targets)]]
+        for run, oof in zip(runs, oofs, strict=True)
+    )
+    if len({frozenset(map(tuple, each.astype(str).fillna("").to_numpy())) for each in unscored}) == 1:
+        return oofs
+    return [oof[oof["fold"] >= 0].reset_index(drop=True) for oof in oofs]
 
 
 def _find_members(patterns: list[str], out: str | None) -> list[Run]:
@@ -147,10 +161,11 @@ def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None
 def training_rows(members: Members, names: Iterable[str], runs: Sequence[Run] = ()) -> pd.DataFrame:
     """Ids, labels, folds and those of the columns `names` that a member has. `runs` are asked first."""
     reference = members.reference
-    rows = reference.require_oof()[[reference.data.id_column, *members.task.targets, "fold"]]
+    rows = looked_up(reference.require_oof(), reference.data.id_column, members.ids, f"{reference}")
+    rows = rows[[reference.data.id_column, *members.task.targets, "fold"]]
     for run in (*runs, reference, *members.runs):
         if not run.foreign and (wanted := [name for name in names if name not in rows]):
-            theirs = aligned(run.rows, run.data.id_column, members.ids, f"{run}", f"{reference}")
+            theirs = looked_up(run.rows, run.data.id_column, members.ids, f"{run}")
             rows = rows.assign(**{name: theirs[name] for name in wanted if name in theirs})
     return rows
 
@@ -167,7 +182,7 @@ def submitted_rows(members: Members, runs: Sequence[Run], names: Sequence[str]) 
         assert run.submission is not None
         name, other = f"The submission.csv of {run}", f"that of {first}"
         predictions[place] = aligned(run.submission, run.data.id_column, ids, name, other)[members.targets]
-        _check_numbered_texts(run, first)
+        _check_test_texts(run, first, members.ids, ids)
     if (empty := np.isnan(predictions).any(2)).any():
         place, row = np.argwhere(empty)[0]
         raise UserError(f'The submission.csv of {runs[place]} has no prediction for id "{ids[row]}". Fill it in.')
@@ -187,11 +202,24 @@ def _test_rows(run: Run) -> pd.DataFrame:
     return rows
 
 
-def _check_numbered_texts(run: Run, first: Run) -> None:
-    if run is first or run.data.id or first.data.id:
+def _check_test_texts(run: Run, first: Run, ids: pd.Index, test_ids: pd.Index) -> None:
+    """Columns in which two runs have the same training texts, whatever their names, must have the same test texts."""
+    if run is first or run.foreign:
         return
-    if first_other_text(_test_rows(run), _test_rows(first), run.data.text_columns) is not None:
-        raise UserError(f"{run} has other test texts than {first}. Make it again with the same data.test.")
+
+    def prints(each: Run, rows: pd.DataFrame, wanted: pd.Index) -> np.ndarray:
+        return Prints.of(looked_up(rows, each.data.id_column, wanted, f"{each}"), each.data.text_columns).cells.T
+
+    columns = [
+        zip(prints(each, each.rows, ids[:200]), prints(each, _test_rows(each), test_ids), strict=True)
+        for each in (run, first)
+    ]
+    for (trained, tested), (their_trained, their_tested) in product(*columns):
+        if (trained == their_trained).all() and (differs := tested != their_tested).any():
+            raise UserError(
+                f'{run} has other test texts than {first}, such as that of id "{test_ids[differs.argmax()]}". '
+                "Make it again with the same data.test."
+            )
 
 
 def _union(lists: Iterable[Sequence[str]]) -> list[str]:
@@ -222,10 +250,9 @@ class Splits:
         if run.foreign:
             return cls(members.folds, hash_cells(members.ids.to_series()))
         group = run.config["cv"].get("group")
+        rows = looked_up(run.rows, run.data.id_column, members.ids, f"{run}")
         has_units = group or run.data.text_columns
-        return cls(
-            members.folds, unit_codes(run.rows, run.data, group) if has_units else hash_cells(run.rows.iloc[:, 0])
-        )
+        return cls(members.folds, unit_codes(rows, run.data, group) if has_units else hash_cells(rows.iloc[:, 0]))
 
     def models(self) -> Iterator[tuple[str, Blocks]]:
         """Each model's name, and the blocks that it is fitted on."""

@@ -21,6 +21,9 @@ from finetune.errors import UserError
 from finetune.runs.files import FINAL
 from finetune.runs.run import Run
 
+# By chance, all folds may spread this many times as far as some of them.
+_USUAL_REACH = 1.5
+
 InnerSplits = Sequence[tuple[np.ndarray, np.ndarray]]
 """(rows fitted on, rows scored) within the training rows."""
 
@@ -33,17 +36,27 @@ class Learned:
 
 
 def fit_ridge(
-    inputs: np.ndarray, labels: np.ndarray, members: int, splits: InnerSplits, penalties: Sequence[float]
+    inputs: np.ndarray,
+    labels: np.ndarray,
+    members: int,
+    splits: InnerSplits,
+    penalties: Sequence[float],
+    reach: np.ndarray,
 ) -> Learned:
-    """inputs: [rows, members + features]. The penalty with the least squared error over `splits` is taken."""
+    """inputs: [rows, members + features]. The penalty with the least squared error over `splits` is taken.
+
+    reach: each input's standard deviation over all the folds, which needs no labels.
+    """
     errors = np.zeros(len(penalties))
     for fitted, held in splits if len(penalties) > 1 else ():
-        for place, model in enumerate(_ridge_path(inputs[fitted], labels[fitted], members, penalties)):
+        for place, model in enumerate(_ridge_path(inputs[fitted], labels[fitted], members, penalties, reach)):
             errors[place] += ((inputs[held] @ model.weights + model.intercept - labels[held]) ** 2).sum()
-    return _ridge_path(inputs, labels, members, [penalties[int(errors.argmin())]])[0]
+    return _ridge_path(inputs, labels, members, [penalties[int(errors.argmin())]], reach)[0]
 
 
-def _ridge_path(inputs: np.ndarray, labels: np.ndarray, members: int, penalties: Sequence[float]) -> list[Learned]:
+def _ridge_path(
+    inputs: np.ndarray, labels: np.ndarray, members: int, penalties: Sequence[float], reach: np.ndarray
+) -> list[Learned]:
     from scipy.optimize import lsq_linear
 
     mean, spread = inputs.mean(0), inputs.std(0)
@@ -52,6 +65,9 @@ def _ridge_path(inputs: np.ndarray, labels: np.ndarray, members: int, penalties:
     standard, unit = (inputs - mean) * scale, labels.std() or 1.0
     gram, moment = standard.T @ standard / len(labels), standard.T @ (labels - labels.mean()) / (len(labels) * unit)
     lowest = np.where(np.arange(len(mean)) < members, 0, -np.inf)
+    # An input that hardly moves in these rows, as a weak member's within one fold, would get a huge weight. What it
+    # moves by elsewhere is counted as its noise.
+    gram += np.diag(np.maximum((reach * scale) ** 2 - _USUAL_REACH**2, 0))
     path = []
     for penalty in penalties:
         # With gram + penalty = L L', the ridge loss is |L'w - inverse(L) moment|², whatever the number of rows.
@@ -145,7 +161,8 @@ def _fit(config: StackConfig, members: Members, features: np.ndarray, splits: Sp
         inner = [(np.flatnonzero(~held), np.flatnonzero(held)) for held in masks if held.any() and not held.all()]
         labels = members.truth[labelled, target]
         if config.method == "ridge":
-            learned.append(fit_ridge(inputs, labels, count, inner, config.ridge.penalty))
+            reach = inputs_of(members.predictions[:, :, target], features, fill)[splits.blocks >= 0].std(0)
+            learned.append(fit_ridge(inputs, labels, count, inner, config.ridge.penalty, reach))
         else:
             learned.append(fit_trees(inputs, labels, count, inner, config.lightgbm))
     weights, intercept = np.column_stack([each.weights for each in learned]), [each.intercept for each in learned]

@@ -54,6 +54,7 @@ def input_settings(run: Run, *, join: Any = None, encoding: str = "utf-8", colum
         raise UserError(f"join does nothing, because {run} was made without a second table. Remove it.")
     stored = listed(data.join)
     if join is None and stored and not any(path.endswith(" in memory>") for path in stored):
+        run.require_second_tables()
         join = [EncodedFile(path, data.encoding) for path in stored]
     return replace(data, join=join, encoding=encoding, columns=columns)
 

@@ -23,9 +23,9 @@ from finetune.config.probes import Embed, ProbeConfig
 from finetune.console import Progress, say
 from finetune.errors import UserError, user_path
 from finetune.launcher import is_main_process
-from finetune.model.backbones.source import resolve_layers
+from finetune.model.backbones.source import cached_revision, resolve_layers, split_revision
 from finetune.runs.files import atomic_file, digest, read_json, write_json
-from finetune.tables.rows import fingerprint
+from finetune.tables.copies import fingerprint
 
 if TYPE_CHECKING:
     from finetune.data.batch import Batcher
@@ -45,8 +45,8 @@ class EmbeddingCache:
 
     def __init__(self, name: str, content: str, data: Data, settings: Embed) -> None:
         self.name, self.data, self.settings = name, data, settings
-        revision = None if Path(name).is_dir() else _hub_revision(name)
-        self.folder = cache_folder(settings) / digest([_VERSION, content, revision])
+        self.revision = split_revision(name)[1] or cached_revision(name)
+        self.folder = cache_folder(settings) / digest([_VERSION, content, self.revision])
 
     def shape(self) -> tuple[int, int] | None:
         """The backbone's depth and width, if it has been used before."""
@@ -82,16 +82,6 @@ class EmbeddingCache:
         return [self.folder / key / f"{name}-{layer}.safetensors" for layer in layers for name in settings.pooling]
 
 
-def _hub_revision(name: str) -> str | None:
-    """The commit of a Hub model that this machine last fetched."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(ValueError):  # Not a Hub name either. Opening the backbone says so.
-        if isinstance(path := try_to_load_from_cache(name, "config.json"), str):
-            return Path(path).parent.name
-    return None
-
-
 class Embeddings:
     """Making one checks the backbone, the layers and the spans, and reads no weights. `tables` are by name."""
 
@@ -113,6 +103,7 @@ class Embeddings:
     def _look_up(self, content: str, shape: tuple[int, int] | None = None) -> None:
         settings = self._config.embed
         self._cache = EmbeddingCache(self.name, content, self._config.data, settings)
+        self.revision = self._cache.revision
         if shape:
             self._cache.write_shape(*shape)
         if shape := self._cache.shape():

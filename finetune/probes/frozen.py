@@ -14,7 +14,7 @@ from finetune.probes.spans import span_offsets
 from finetune.probes.stored_heads import Arrays, Inputs, apply_head
 from finetune.runs.files import reading
 from finetune.runs.run import Run
-from finetune.tables.rows import fingerprint
+from finetune.tables.copies import fingerprint
 
 if TYPE_CHECKING:
     from finetune.probes.embedder import Embedder

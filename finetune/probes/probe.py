@@ -3,7 +3,9 @@
 import os
 import time
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,10 +21,11 @@ from finetune.probes.frozen import ProbePredictor, assemble
 from finetune.probes.ridge import Labels, held_out_blocks
 from finetune.probes.stored_heads import Inputs
 from finetune.runs.files import atomic_folder, backbone_fingerprint, pinned_backbone
-from finetune.runs.identity import start_run
+from finetune.runs.identity import carried_on, describe, start_run, stored_run
+from finetune.runs.lineage import backbone_ancestors
 from finetune.runs.results import collect, show_results
 from finetune.runs.run import Run, write_fitted
-from finetune.runs.splits import Split, Tables, backbone_ancestor
+from finetune.runs.splits import Split, Tables
 from finetune.tables.cells import first, quoted
 from finetune.tables.folds import unit_codes
 
@@ -32,22 +35,38 @@ LARGEST_MATRIX = 20_000
 _CHOSEN = ("gamma", "penalty")
 
 
+class _ProbeTables(Tables):
+    def __init__(self, config: ProbeConfig) -> None:
+        self.config, embed = config, config.embed
+        super().__init__(
+            config.data, config.cv, config.metric, extra=embed.mention_columns, numeric=embed.offset_columns
+        )
+        self.contents = [backbone_fingerprint(name) for name in config.model.backbone]
+        self.inputs = {"model.backbone": " ".join(self.contents), "order of spans": ", ".join(embed.spans)}
+
+    @cached_property
+    def made_from(self) -> dict[str, Any]:
+        return describe(self.config, self.rows, self.test, inputs=self.inputs)
+
+
 def probe(config: ProbeConfig) -> Run:
     started = time.monotonic()
     names = [pinned_backbone(name) for name in config.model.backbone]
-    config, embed = replace(config, model=Backbones(names)), config.embed
-    tables = Tables(config.data, config.cv, config.metric, extra=embed.mention_columns, numeric=embed.offset_columns)
+    name = f"probe-{Path(names[0]).name}"
+    tables = carried_on("probe", replace(config, model=Backbones(names)), name, _ProbeTables)
+    config, stored = tables.config, stored_run("probe", tables.config, name, tables.made_from)
     texts = {"training": tables.rows} | ({} if tables.test is None else {"test": tables.test})
     # Mistakes are found before the folder is made, or the corrected command would find it taken.
     _check_labels(tables, config)
-    ancestors = [each for name in names if (each := backbone_ancestor(name, tables.rows, config.data))]
-    splits = tables.split(config.seed, ancestors, usable=tables.weights > 0)
-    contents = [backbone_fingerprint(name) for name in names]
-    backbones = [Embeddings(name, content, texts, config) for name, content in zip(names, contents, strict=True)]
+    ancestors = [found for each in names for found in backbone_ancestors(each, tables.rows, config.data, tables.prints)]
+    splits = tables.split(config.seed, ancestors)
+    pinned = [stored.at_revision(each) for each in names] if stored else names
+    backbones = [Embeddings(*each, texts, config) for each in zip(pinned, tables.contents, strict=True)]
     _check_size(splits, sum(map(len, texts.values())), sum(each.width for each in backbones), config)
-    fingerprints = {"model.backbone": " ".join(contents), "order of spans": ", ".join(config.embed.spans)}
-    name = f"probe-{Path(names[0]).name}"
-    run = start_run("probe", config, tables.rows, tables.test, name=name, task=tables.task, inputs=fingerprints)
+    facts: dict[str, Any] = {"revisions": {key: each.revision for key, each in zip(names, backbones, strict=True)}}
+    run = start_run(
+        "probe", config, tables.rows, tables.test, name=name, task=tables.task, inputs=tables.inputs, **facts
+    )
     with run.lock("probe", wait=True):
         if not _is_finished(run, tables):
             inputs = _inputs(backbones, texts, config)
@@ -61,8 +80,6 @@ def probe(config: ProbeConfig) -> Run:
 
 def _check_labels(tables: Tables, config: ProbeConfig) -> None:
     data, rows, values = config.data, tables.rows, np.nan_to_num(tables.labels)
-    if tables.test is not None and tables.task.is_labelled(tables.test):
-        tables.task.check(tables.test, config.metric)
     if config.head.kind == "span_mlp" and (row := first((values < 0).any(1) | (values.sum(1) > 1 + 1e-6))) is not None:
         raise UserError(
             f"head.kind=span_mlp chooses at most one candidate, but the row with id "
@@ -109,12 +126,12 @@ def _inputs(backbones: list[Embeddings], tables: dict[str, pd.DataFrame], config
 
 
 def _fit_models(run: Run, inputs: Inputs, tables: Tables, splits: list[Split], config: ProbeConfig) -> None:
-    groups = unit_codes(tables.rows, config.data, config.cv.group) if config.cv.group else None
+    groups = unit_codes(tables.rows, config.data, config.cv.group, config.cv.rules) if config.cv.group else None
     say(f"Fitting {config.head.kind} on {inputs.embedded_columns(config.head.kind):,} dimensions.")
     tables.warn_of_parted_duplicates()
     for split in (split for split in splits if not (run.path / split.name).exists()):
         train = split.train
-        blocks = held_out_blocks(tables.keys[train], None if groups is None else groups[train])
+        blocks = held_out_blocks(tables.copies[train], None if groups is None else groups[train])
         labels = Labels(tables.labels[train], tables.weights[train], blocks)
         arrays = fit_head(config.head, inputs, train, labels, np.random.default_rng(split.seed[::2]))
         with atomic_folder(run.path / split.name) as folder:

@@ -64,6 +64,10 @@ class Comparison:
         decided = decided[rows]
         return self.metric.score_decided(predicted(self.truth[rows], decided), decided)
 
+    def score_fold(self, predictions: np.ndarray, rows: np.ndarray) -> float:
+        rows = rows[~np.isnan(predictions[rows]).any(1)]
+        return self.metric.score_fold(self.truth[rows], predictions[rows])
+
 
 def predicted(truth: np.ndarray, *predictions: np.ndarray) -> np.ndarray:
     """The labels, masked where any of `predictions` has none."""

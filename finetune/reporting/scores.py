@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -86,7 +87,9 @@ def by_target(comparison: Comparison) -> Table | None:
 def by_fold(comparison: Comparison) -> Table:
     slices = _slices(comparison.rows["fold"])
     note = f"The first {MOST_SLICES} of {len(slices):,} folds." if len(slices) > MOST_SLICES else ""
-    return _by_slice(comparison, {f"fold {fold}": rows for fold, rows in islice(slices.items(), MOST_SLICES)}, note)
+    return _by_slice(
+        comparison, {f"fold {fold}": rows for fold, rows in islice(slices.items(), MOST_SLICES)}, note, alone=True
+    )
 
 
 def by_group(comparison: Comparison) -> Table | None:
@@ -147,14 +150,17 @@ def _slices(values: "pd.Series | np.ndarray") -> dict[object, np.ndarray]:
     return dict(zip(names, rows, strict=True))
 
 
-def _by_slice(comparison: Comparison, slices: Mapping[str, np.ndarray], note: str = "") -> Table:
+def _by_slice(comparison: Comparison, slices: Mapping[str, np.ndarray], note: str = "", alone: bool = False) -> Table:
     """A row for each run or, where the slices are many or have long names, a column for each of the best runs."""
     wide = len(slices) > 10 or sum(map(len, slices)) > 120
     entries = comparison.entries[:MOST_RUNS_ACROSS] if wide else comparison.entries
-    scores = [
-        np.array([comparison.score(decided, rows) for rows in slices.values()])
-        for decided in (*(entry.decided for entry in entries), comparison.baseline)
+    # A fold is scored `alone`, as its run scored it.
+    scorers = [
+        partial(comparison.score_fold, each.predictions) if alone else partial(comparison.score, each.decided)
+        for each in entries
     ]
+    scorers.append(partial(comparison.score, comparison.baseline))
+    scores = [np.array([score(rows) for rows in slices.values()]) for score in scorers]
     table = _score_table(comparison, entries, {name: len(rows) for name, rows in slices.items()}, scores)
     note += f" The best {len(entries)} runs." * (len(entries) < len(comparison.entries))
     table = Table(table.header, table.rows, note.strip())

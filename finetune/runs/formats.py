@@ -3,15 +3,19 @@
 Nothing is rewritten on disk.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError
-from finetune.runs.files import read_json, shown, with_keys
+from finetune.runs.files import read_json, read_yaml, shown, with_keys
 
 FORMAT = 2
 
 _MANIFEST_KEYS = ("kind", "identity", "models", "sources", "made_from")
+# The settings that format 1 did not have, with the values that its runs were made under.
+_AS_IN_FORMAT_1: dict[str, dict[str, Any]] = {"data": {"normalize": False}, "cv": {"rules": 1}}
+SHARED_SETTINGS = ("data", "cv", "metric")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -27,4 +31,29 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if manifest["format"] == 1 and (exported := manifest.get("exported")):
         count = len(manifest["made_from"]["model.backbone"].split()) if manifest["kind"] == "probe" else 0
         exported["bases"] = [exported.pop("base")] if "base" in exported else [f"base-{each}" for each in range(count)]
+    if manifest["format"] == 1 and "data.text" in manifest["made_from"]:
+        manifest["made_from"] |= {
+            f"{section}.{key}": value for section, values in _AS_IN_FORMAT_1.items() for key, value in values.items()
+        }
     return manifest
+
+
+def read_config(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    config = with_keys(read_yaml(file := folder / "config.yaml"), SHARED_SETTINGS, file)
+    for section, values in _AS_IN_FORMAT_1.items() if manifest["format"] == 1 else ():
+        config[section] = config[section] | values
+    return config
+
+
+def is_format_1(folder: Path) -> bool:
+    try:
+        return bool(read_manifest(folder)["format"] == 1)
+    except UserError:
+        return False
+
+
+def as_in_format_1(config: Any) -> Any:
+    """The settings under which a command carries on with a run or a sweep that was begun in format 1."""
+    if not hasattr(config, "cv"):
+        return config
+    return replace(config, **{name: replace(getattr(config, name), **each) for name, each in _AS_IN_FORMAT_1.items()})

@@ -4,34 +4,39 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pandas as pd
 
+from finetune.config.data import listed
 from finetune.config.deciding import deciding_settings
 from finetune.config.parse import to_dict
 from finetune.config.training import TrainConfig
-from finetune.errors import UserError, user_path
+from finetune.errors import UserError, is_path, user_path
 from finetune.runs.files import (
     atomic_file,
     backbone_fingerprint,
     digest,
+    file_fingerprint,
     lock,
     pinned_backbone,
+    read_json,
     read_yaml,
     remove_leftovers,
     shown,
     write_json,
     write_yaml,
 )
-from finetune.runs.formats import FORMAT, read_manifest
-from finetune.runs.run import SHARED_SETTINGS, Run
-from finetune.tables.rows import fingerprint
+from finetune.runs.formats import FORMAT, SHARED_SETTINGS, as_in_format_1, is_format_1, read_manifest
+from finetune.runs.run import Run
+from finetune.tables.copies import fingerprint
 from finetune.tasks import Task
 
+_Tables = TypeVar("_Tables", bound=Any)
 _IN_ROWS = {"training rows": "contents, order or folds", "test rows": "contents or order"}
 
 
@@ -46,6 +51,7 @@ def start_run(
     sources: Mapping[str, Sequence[Run]] = {},
     inputs: Mapping[str, str] = {},
     inherited: Mapping[str, Any] | None = None,
+    revisions: Mapping[str, str | None] = {},
 ) -> Run:
     """Open the run that these settings and rows make, creating its folder if it is new.
 
@@ -53,6 +59,7 @@ def start_run(
     inputs: further fingerprints. One that is named after a setting, such as "model.backbone", stands in for it.
     inherited: for a run built on others, its `data`, `cv`, `metric` and any settings that `config` lacks. By default,
         the first source's three.
+    revisions: the commit of each Hub backbone. The first that a run records is the one that it keeps.
     """
     settings = to_dict(config)
     if inherited is None and "data" not in settings:
@@ -60,8 +67,9 @@ def start_run(
         inherited = {key: first.config[key] for key in SHARED_SETTINGS}
     if inherited:
         settings = {**inherited, **settings} | {key: inherited[key] for key in SHARED_SETTINGS}
-    if isinstance(join := settings["data"]["join"], str) and Path(join).exists():
-        settings["data"] = settings["data"] | {"join": str(Path(join).absolute())}  # Prediction may run elsewhere.
+    if join := settings["data"]["join"]:  # Prediction may run elsewhere.
+        paths = [str(Path(each).absolute()) if is_path(each) else each for each in listed(join)]
+        settings["data"] = settings["data"] | {"join": paths if isinstance(join, list) else paths[0]}
     made_from = describe(config, rows, test, sources=sources, inputs=inputs)
     identity = digest([kind, made_from])
     folder = run_folder(config.out, name, identity)
@@ -73,12 +81,18 @@ def start_run(
         "models": model_names(rows, settings["cv"].get("full_fits", 0)),
         "sources": {role: [_reference(run, folder) for run in runs] for role, runs in sources.items() if runs},
         "made_from": made_from,
+        "revisions": {name: commit for name, commit in revisions.items() if commit},
+        "second_tables": _second_tables(settings["data"]["join"], [] if hasattr(config, "cv") else sources.values()),
     }
     _check_free(folder, manifest)  # Before the lock, whose file would be a change to a folder that is not ours.
     with lock(folder, "start", wait=True):
         found = _check_free(folder, manifest)
-        if found is None or found["sources"] != manifest["sources"]:  # New, or its sources have moved.
-            write_json(folder / "run.json", (found or manifest) | {"sources": manifest["sources"]})
+        # Its sources may have moved, and its second table may have been saved again with the same rows in it.
+        moved = {
+            key: manifest[key] for key in ("sources", "second_tables") if found and found.get(key, {}) != manifest[key]
+        }
+        if found is None or moved:
+            write_json(folder / "run.json", (read_json(folder / "run.json") if found else manifest) | moved)
         remove_leftovers(folder)
         _write_settings(folder / "config.yaml", settings, inputs)
         for file, frame in (("rows.parquet", rows), ("test.parquet", test)):
@@ -87,12 +101,48 @@ def start_run(
                     frame.to_parquet(temporary, index=False)
         if not (folder / "metrics.json").exists():
             selected = any(run.selected_on_validation for runs in sources.values() for run in runs)
-            about = {"format": FORMAT, "kind": kind, "identity": identity, "metric": settings["metric"]}
+            about = {
+                "format": FORMAT,
+                "kind": kind,
+                "identity": (found or manifest)["identity"],
+                "metric": settings["metric"],
+            }
             scores: dict[str, Any] = {"cv": None, "folds": {}, "targets": {}, "test": None}
             write_json(
                 folder / "metrics.json", about | scores | {"complete": False, "selected_on_validation": selected}
             )
     return Run(folder)
+
+
+def _second_tables(join: Any, sources: Iterable[Sequence[Run]]) -> dict[str, str]:
+    """The fingerprint of each file that is joined, as it was when `sources` read it."""
+    known = {
+        path: each for runs in sources for run in runs for path, each in run.manifest.get("second_tables", {}).items()
+    }
+    return {
+        path: known.get(path) or file_fingerprint(Path(path))
+        for path in listed(join)
+        if is_path(path) and Path(path).is_file()
+    }
+
+
+def carried_on(kind: str, config: Any, name: str, read: Callable[[Any], _Tables]) -> _Tables:
+    """`read(config)`, or the same under the rules of format 1 where that is the run which the command began."""
+    if config.out:
+        return read(as_in_format_1(config) if is_format_1(user_path(config.out)) else config)
+    if stored := [each for each in sorted(Path("runs").glob(f"{safe_name(name)}-*")) if is_format_1(each)]:
+        with suppress(UserError):  # It will be raised again below, if it is still a mistake there.
+            made_from = read(as_in_format_1(config)).made_from
+            for folder in stored:
+                if [read_manifest(folder)[key] for key in ("kind", "made_from")] == [kind, made_from]:
+                    return read(replace(as_in_format_1(config), out=str(folder)))
+    return read(config)
+
+
+def stored_run(kind: str, config: Any, name: str, made_from: dict[str, Any]) -> Run | None:
+    """The run that `start_run` will open, if it has been begun."""
+    folder = run_folder(config.out, name, digest([kind, made_from]))
+    return run if (folder / "run.json").exists() and (run := Run(folder)).manifest["made_from"] == made_from else None
 
 
 def describe(
@@ -153,7 +203,7 @@ def _check_free(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None
         raise UserError(f"{shown(folder)} holds an export. {fix}.")
     if found["kind"] != manifest["kind"]:
         raise UserError(f"{shown(folder)} holds a {found['kind']} run. {fix}, or delete that folder.")
-    if found["identity"] != manifest["identity"]:
+    if found["made_from"] != manifest["made_from"]:
         lines = differences(found["made_from"], manifest["made_from"])
         raise UserError(f"{shown(folder)} holds another run:\n{lines}{fix}, or delete that folder.")
     return found

@@ -11,7 +11,8 @@ import pandas as pd
 from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.tables.cells import first
-from finetune.tables.rows import load_rows, text_keys
+from finetune.tables.copies import text_keys
+from finetune.tables.rows import load_rows
 from finetune.tables.sources import column_names
 from finetune.tasks import Task
 

@@ -54,8 +54,8 @@ def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, 
             record |= run.score_oof(frame)
         if test is not None and (rows := run.test_rows) is not None:
             _write_table(prediction_frame(rows[data.id_column], test, task), run.path / "submission.csv", keep=finished)
-            if task.is_labelled(rows):
-                record["test"] = task.metric(run.metric).score(task.labels(rows), test, record.get("thresholds"))
+            if (labels := task.test_labels(rows, run.rows)) is not None:
+                record["test"] = task.metric(run.metric).score(labels, test, (record | extra).get("thresholds"))
         if not finished:
             selected = bool(record["selected_on_validation"] or extra.get("selected_on_validation"))
             usage = {"versions": _versions(), "seconds": None, "peak_memory": peak_memory()}

@@ -4,7 +4,7 @@ import glob
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +25,6 @@ from finetune.runs.files import (
     is_run,
     lock,
     read_json,
-    read_yaml,
     reading,
     shown,
     why_not_a_run,
@@ -33,18 +32,14 @@ from finetune.runs.files import (
     write_json,
     write_text,
 )
-from finetune.runs.formats import FORMAT, read_manifest
+from finetune.runs.formats import FORMAT, read_config, read_manifest
 from finetune.runs.oof import foreign_columns, read_oof, read_submission
 from finetune.tasks import Task
-
-SHARED_SETTINGS = ("data", "cv", "metric")
 
 _DROPPED = "weights-dropped.txt"
 _STATE = ("cv", "complete", "selected_on_validation")
 
 T = TypeVar("T")
-
-_NOTES = ".needed-by"
 
 
 class Run:
@@ -87,7 +82,7 @@ class Run:
         if self.foreign:
             id_column, targets = foreign_columns(self.path / "oof.csv")
             return {"data": {"id": id_column, "targets": targets}, "cv": {}, "metric": "mcrmse"}
-        config = with_keys(read_yaml(file := self.path / "config.yaml"), SHARED_SETTINGS, file)
+        config = read_config(self.path, self.manifest)
         if self.exported and self.manifest["exported"].get("code"):  # Its own copy of the user's pooling file.
             config["pooling"]["_target_"] = str(self.path / config["pooling"]["_target_"])
         return config
@@ -220,7 +215,7 @@ class Run:
             raise UserError(self._lacks("record of its training rows"))
         if not self.combined:
             return read_fitted(self.path / model_name)
-        from finetune.tables.rows import text_keys
+        from finetune.tables.copies import text_keys
 
         rows, fold = self.rows, fold_of(model_name)
         if fold >= 0:
@@ -274,7 +269,20 @@ class Run:
                     f"{self} was made on the backbone {name}, which has changed or is no longer there. Restore it, "
                     "or run the same command again with its new place in model.backbone."
                 )
-        return names
+        return [self.at_revision(name) for name in names]
+
+    def at_revision(self, backbone: str) -> str:
+        """A Hub model as `name@commit`, with the commit that the run was made on."""
+        commit = self.manifest.get("revisions", {}).get(backbone)
+        return f"{backbone}@{commit}" if commit else backbone
+
+    def require_second_tables(self) -> None:
+        for path, expected in self.manifest.get("second_tables", {}).items():
+            if Path(path).is_file() and file_fingerprint(Path(path)) != expected:
+                raise UserError(
+                    f"{path}, the second table of {self}, has changed since the run was made. Restore it or, to use "
+                    f"it as it is now, name it: join={path}."
+                )
 
     @property
     def base_fingerprints(self) -> list[str]:
@@ -334,31 +342,6 @@ def find_runs(patterns: "Iterable[str | os.PathLike[str]]") -> list[Run]:
         for path in paths:
             found.setdefault(path.resolve(), Run(path))
     return list(found.values())
-
-
-def needed_runs(run: Run) -> list[Run]:
-    """`run`, then every run that its predictions come from, once each."""
-    below = (each for place in run.needs() for each in needed_runs(run.source(*place)))
-    return list({each.path.resolve(): each for each in (run, *below)}.values())
-
-
-def note_needs(run: Run) -> None:
-    for place in run.needs():
-        with suppress(UserError):  # Nothing is dropped from a folder that cannot be written.
-            if (source := run.source(*place)).kind == "train":
-                path = os.path.relpath(run.path.resolve(), source.path.resolve())
-                if not (note := source.path / _NOTES / f"{digest(path)}.json").exists():
-                    write_json(note, path)
-
-
-def needed_by(run: Run) -> Run | None:
-    """A run that is still there, and could not predict without this one's weights."""
-    for note in sorted((run.path / _NOTES).glob("*.json")):
-        with suppress(UserError):  # It has been deleted since.
-            other = Run((run.path.resolve() / read_json(note)).resolve())
-            if any(other.source(*place).path == run.path.resolve() for place in other.needs()):
-                return other
-    return None
 
 
 def write_fitted(folder: Path, keys: np.ndarray) -> None:

@@ -20,10 +20,12 @@ from finetune.config.training import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.metrics import METRICS
+from finetune.runs.dependents import needed_by
 from finetune.runs.files import ENDED_EARLY, digest, is_run, read_json, shown, write_json, write_text
+from finetune.runs.formats import as_in_format_1, is_format_1
 from finetune.runs.identity import describe, flatten
-from finetune.runs.run import Run, needed_by
-from finetune.runs.splits import prepare_rows
+from finetune.runs.run import Run
+from finetune.runs.splits import Tables
 from finetune.runtime.processes import Processes
 from finetune.sweep.space import Choices, Compose, Point, Space, Trial, plan_trial
 
@@ -133,6 +135,10 @@ class Sweep:
         if trial.error is not None:
             raise trial.error
         config = replace(trial.config, out=str(self.folder / trial.name))
+        if any(
+            map(is_format_1, self.folder.glob("*"))
+        ):  # A sweep's trials are compared, and blended, on one set of folds.
+            config = as_in_format_1(config)
         scores: list[float] = []
 
         def prune_if_weak(fold: int, score: float) -> None:
@@ -231,7 +237,9 @@ def describe_subject(config: Any, space: Space) -> dict[str, Any]:
     elif any(key.startswith(("data.", "cv.")) for key in space):
         facts["data.train"] = settings["data.train"]
     else:
-        facts = describe(config, *prepare_rows(config.data, config.cv))
+        # Folds only stand for the data here, and the first rules give the same ones in every release.
+        tables = Tables(config.data, replace(config.cv, rules=1), config.metric)
+        facts = describe(config, tables.rows, tables.test)
     facts |= {key: settings[key] for key in _BY_NAME if key in settings}
     ranges = {key: sorted(each.values) if isinstance(each, Choices) else repr(each) for key, each in space.items()}
     return json.loads(json.dumps(facts | ranges, sort_keys=True))

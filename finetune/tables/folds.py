@@ -1,21 +1,30 @@
 """Folds that are balanced over all targets, keep groups and duplicates whole, and ignore row order."""
 
+import re
+import unicodedata
+
 import numpy as np
 import pandas as pd
 
 from finetune.config.data import CrossValidation, Data
 from finetune.errors import UserError
 from finetune.tables.cells import first, quoted
-from finetune.tables.rows import hash_cells, text_keys
+from finetune.tables.copies import Prints, hash_cells, mixed, text_keys
 
 _BINS = 10
 # Units that are placed one by one: this many of the most awkward, and this many others.
 _PLACED = 4000
 
 
-def assign_folds(rows: pd.DataFrame, data: Data, cv: CrossValidation, imported: np.ndarray | None = None) -> np.ndarray:
-    """Each row's fold. Rows in fold -1 are always trained on and never scored."""
-    groups = _group_keys(rows, data, cv.group) if cv.group else None
+def assign_folds(
+    rows: pd.DataFrame,
+    data: Data,
+    cv: CrossValidation,
+    imported: np.ndarray | None = None,
+    copies: np.ndarray | None = None,
+) -> np.ndarray:
+    """Each row's fold. Rows in fold -1 are always trained on and never scored. `copies` saves finding them again."""
+    groups = _group_keys(rows, data, cv.group, cv.rules) if cv.group else None
     if imported is not None or cv.column:
         folds = _read_folds(rows, data, str(cv.column)) if imported is None else np.asarray(imported, np.int64)
         if groups is not None and (row := first(_parted(groups, folds))) is not None:
@@ -26,32 +35,50 @@ def assign_folds(rows: pd.DataFrame, data: Data, cv: CrossValidation, imported: 
     elif cv.folds == 0:
         return np.full(len(rows), -1)
     else:
-        folds = _make_folds(rows, data, cv, groups)
+        folds = _make_folds(rows, data, cv, groups, copies)
     _check_training_rows(rows, data, folds)
     return folds
 
 
-def unit_codes(rows: pd.DataFrame, data: Data, group: str | None) -> np.ndarray:
-    """From 0, the same for rows that belong together: a group or, without groups, a set of duplicate texts."""
-    return np.unique(_group_keys(rows, data, group) if group else text_keys(rows, data), return_inverse=True)[1]
+def unit_codes(rows: pd.DataFrame, data: Data, group: str | None, rules: int = CrossValidation.rules) -> np.ndarray:
+    """From 0, the same for rows that belong together: a group or, without groups, a text and its copies."""
+    keys = _group_keys(rows, data, group, rules) if group else _copies(rows, data, rules)
+    return np.unique(keys, return_inverse=True)[1]
 
 
-def parted_duplicates(rows: pd.DataFrame, data: Data, folds: np.ndarray) -> int:
-    """How many rows have the same text as a row in another fold."""
-    return int(_parted(text_keys(rows, data), np.asarray(folds)).sum())
+def parted_copies(copies: np.ndarray, folds: np.ndarray) -> int:
+    """How many rows have a copy in another fold."""
+    return int(_parted(copies, np.asarray(folds)).sum())
+
+
+def _copies(rows: pd.DataFrame, data: Data, rules: int) -> np.ndarray:
+    return text_keys(rows, data) if rules == 1 else Prints.of(rows, data.text_columns).copies()
+
+
+def _least(keys: np.ndarray, sets: np.ndarray) -> np.ndarray:
+    """For each row, the least of the keys in its set."""
+    return pd.Series(keys).groupby(sets, sort=False).transform("min").to_numpy()
 
 
 def _parted(keys: np.ndarray, folds: np.ndarray) -> np.ndarray:
     return pd.Series(folds).groupby(keys).transform("nunique").to_numpy() > 1
 
 
-def _group_keys(rows: pd.DataFrame, data: Data, name: str) -> np.ndarray:
+def _group_keys(rows: pd.DataFrame, data: Data, name: str, rules: int) -> np.ndarray:
     if (row := first(rows[name].isna() | (rows[name].astype("str").str.strip() == ""))) is not None:
         raise UserError(
             f'cv.group: "{name}" is empty in the row with id {quoted(rows[data.id_column].iloc[row])}. '
             "Give every row a group, also where a spreadsheet has merged cells."
         )
-    return hash_cells(rows[name])
+    codes, values = pd.factorize(rows[name])
+    keys = hash_cells(pd.Series(values))
+    return (keys if rules == 1 else _least(keys, pd.factorize(values.map(_group_name))[0]))[codes]
+
+
+def _group_name(value: object) -> str:
+    """A group's name without what typing or a spreadsheet changes: case, spacing, and 7 against 7.0."""
+    name = " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
+    return re.sub(r"^([+-]?\d+)\.0*$", r"\1", name)
 
 
 def _read_folds(rows: pd.DataFrame, data: Data, name: str) -> np.ndarray:
@@ -77,33 +104,26 @@ def _check_training_rows(rows: pd.DataFrame, data: Data, folds: np.ndarray) -> N
             )
 
 
-def _make_folds(rows: pd.DataFrame, data: Data, cv: CrossValidation, groups: np.ndarray | None) -> np.ndarray:
+def _make_folds(
+    rows: pd.DataFrame, data: Data, cv: CrossValidation, groups: np.ndarray | None, copies: np.ndarray | None
+) -> np.ndarray:
     """A unit is a group or a set of duplicates. Everything here is put in an order that the content alone decides."""
     if cv.folds == 1:
         raise UserError("cv.folds=1 leaves no rows to train on. Use 2 or more, or 0 to train one model on all rows.")
-    keys = text_keys(rows, data) if groups is None else groups
+    if (keys := groups) is None:
+        # Named by its ids, a unit keeps its fold when a template brings in more columns.
+        names = hash_cells(rows[data.id]) if data.id else text_keys(rows, data)
+        keys = _least(names, _copies(rows, data, cv.rules) if copies is None else copies)
     distinct, units = np.unique(keys, return_inverse=True)
     if len(distinct) < cv.folds:
         kind = "different texts" if groups is None else f'groups in "{cv.group}"'
         fewer = f"cv.folds={len(distinct)} or fewer" if len(distinct) > 1 else "cv.folds=0 to train on all rows"
         raise UserError(f"cv.folds is {cv.folds}, but there are only {len(distinct)} {kind}. Set {fewer}.")
-    if groups is None and data.id:
-        # Named by its ids, a unit keeps its fold when a template brings in more columns.
-        distinct = np.full(len(distinct), np.iinfo(np.uint64).max)
-        np.minimum.at(distinct, units, hash_cells(rows[data.id]))
-    draws = _shuffled(distinct, cv.seed)
+    draws = mixed(distinct + np.uint64((cv.seed + 1) * 0x9E3779B97F4A7C15 % 2**64))
     units = np.argsort(np.argsort(draws))[units]
     labels = rows[sorted(data.targets)].to_numpy(float)
     order = np.lexsort((*labels.T, units))  # Even sums of floats must not depend on row order.
     return _balance(units[order], labels[order], cv.folds)[units]
-
-
-def _shuffled(keys: np.ndarray, seed: int) -> np.ndarray:
-    """SplitMix64's mixing of keys and seed. NumPy's own generators may change between versions."""
-    keys = keys + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
-    return keys
 
 
 def _balance(units: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:

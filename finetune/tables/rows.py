@@ -1,8 +1,6 @@
 """From the user's tables to checked rows: ids and texts as written, numbers as float64, the second table joined."""
 
-import hashlib
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -65,39 +63,6 @@ def stream_rows(
     """`load_rows` a chunk at a time, in constant memory, and so without the check for repeated ids."""
     for _, frame in _Reader(data, labels, extra, numeric).read(source, chunk_rows, limited=False):
         yield frame
-
-
-def text_keys(rows: pd.DataFrame, data: Data) -> np.ndarray:
-    """A hash of each row's text columns. It ignores their order, spaces at the ends and how accents are stored."""
-    return hash_cells(*(rows[name] for name in sorted(data.text_columns)))
-
-
-def hash_cells(*columns: Any) -> np.ndarray:
-    """One uint64 a row, the same on every machine and in every version."""
-    digests = bytearray()
-    for cells in zip(*(_each(column) for column in columns), strict=True):
-        text = unicodedata.normalize("NFC", "\0".join([str(cell).strip() for cell in cells])).replace("\r\n", "\n")
-        digests += hashlib.blake2b(text.encode(), digest_size=8).digest()
-    return np.frombuffer(digests, "<u8")
-
-
-def fingerprint(frame: pd.DataFrame) -> str:
-    """A hash of the column names and of every value, in row order."""
-    digest = hashlib.sha256()
-    for name in sorted(frame.columns):
-        digest.update(f"{name!r} {len(frame)}".encode())
-        if pd.api.types.is_numeric_dtype(frame[name]):
-            values = frame[name].to_numpy("<f8", na_value=np.nan)
-            digest.update(np.where(np.isnan(values), np.nan, values + 0.0).tobytes())  # One NaN, and one zero.
-        else:
-            for cell in map(str, _each(frame[name])):
-                digest.update(f"{len(cell)} {cell}".encode())
-    return digest.hexdigest()[:16]
-
-
-def _each(column: Any) -> Iterator[Any]:
-    for start in range(0, len(column), _PIECE_ROWS):
-        yield from column.iloc[start : start + _PIECE_ROWS].tolist()
 
 
 class _Reader:

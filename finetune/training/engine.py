@@ -128,8 +128,8 @@ class Engine:
 
     def _storable_layer(self) -> int | None:
         """The highest layer whose output is the same in every pass, and from which the head's layers follow."""
-        backbone = self.regressor.backbone
-        if self.config.fast == "off" or self.config.model.dropout or not isinstance(backbone, PackedBackbone):
+        backbone, noisy = self.regressor.backbone, self.config.model.dropout or self.config.model.attention_dropout
+        if self.config.fast == "off" or noisy or not isinstance(backbone, PackedBackbone):
             return None
         return min(frozen_depth(backbone) or 0, *self.regressor.head.layers) or None
 

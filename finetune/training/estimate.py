@@ -16,7 +16,6 @@ from finetune.model.adapters import target_modules
 from finetune.model.backbones.source import BackboneSource
 from finetune.runs.results import peak_memory
 from finetune.runtime.processes import Processes
-from finetune.tables.rows import text_keys
 from finetune.training.engine import Engine
 from finetune.training.job import Job
 from finetune.training.teachers import TrainingTables
@@ -34,12 +33,12 @@ def dry_run(job: Job, processes: Processes) -> None:
 
 
 def _report_rows(tables: TrainingTables) -> None:
-    data, keys = tables.config.data, pd.Series(tables.keys)
+    data, keys = tables.config.data, pd.Series(tables.copies)
     conflicts = (pd.DataFrame(tables.labels).groupby(keys).nunique() > 1).any(axis=1).sum()
     repeats = keys.duplicated().sum()
     say(f"Duplicates: {repeats:,} rows repeat an earlier text; {conflicts:,} texts have labels that differ.")
     if tables.test is not None:
-        say(f"Test texts that are also training texts: {np.isin(text_keys(tables.test, data), keys).sum():,}.")
+        say(f"Test texts that are also training texts: {np.isin(*tables.copies_in(tables.test)[::-1]).sum():,}.")
     missing = zip(data.targets, np.isnan(tables.labels).sum(0), strict=True)
     say(f"Missing labels: {', '.join(f'{name} {count:,}' for name, count in missing)}.")
     folds = pd.DataFrame(tables.labels).groupby(tables.folds)

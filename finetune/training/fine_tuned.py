@@ -17,10 +17,11 @@ from finetune.fast.paths import speed_up
 from finetune.inference.passes import computes_for, spread_passes
 from finetune.inference.predictor import PredictOptions
 from finetune.model.regressor import Regressor, make_batcher, new_head, stored_source
+from finetune.runs.dependents import note_needs
 from finetune.runs.files import fold_of, reading
 from finetune.runs.identity import start_run
 from finetune.runs.results import collect, show_results
-from finetune.runs.run import Run, note_needs
+from finetune.runs.run import Run
 from finetune.runtime.processes import Processes
 
 

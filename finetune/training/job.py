@@ -25,7 +25,7 @@ class Job:
         self.tables, self.config = tables, tables.config
         config = self.config
         self.compute = Compute(config.train.precision, config.fast)
-        self.source = BackboneSource(config.model.backbone)
+        self.source = BackboneSource(tables.backbone)
         head = new_head(config, self.source, len(tables.task.outputs))
         check_model(config, self.source, head, self.compute)
         self._classes, self._class_count = None, None
@@ -52,7 +52,7 @@ class Job:
         source, start = self.source, None
         if ancestor := self.tables.start:
             start = Start(ancestor.run.path / ancestor.models_for(splits[0].name)[0], self.tables.start_has_head)
-            source = stored_source(start.folder, self.config.model.backbone)
+            source = stored_source(start.folder, self.tables.backbone)
         tokens = self.planned_tokens(splits)
         return Engine(
             self.config,

@@ -85,7 +85,9 @@ def train_model(
     truth, metric = job.tables.labels[split.validation], job.tables.task.metric(config.metric)
 
     def validate() -> float:
-        return metric.score(truth, engine.predict(job.validation, split.validation))
+        return (metric.score if config.cv.rules == 1 else metric.score_fold)(
+            truth, engine.predict(job.validation, split.validation)
+        )
 
     engine.begin(job.labels(split, pool_labels), split.seed)
     evaluations = Evaluations(engine, validate if len(split.validation) else None)
@@ -116,7 +118,7 @@ def train_model(
 
         kept_best = engine.optimizer.settle(best=bool(position.best_step))
         predictions = _predict(job, engine, split)
-        score = metric.score(truth, predictions["validation"]) if len(truth) else math.nan
+        score = metric.score_fold(truth, predictions["validation"]) if len(truth) else math.nan
         summary |= {
             "score": score if math.isfinite(score) else None,
             "steps": position.step,
@@ -141,7 +143,7 @@ def train_model(
                 )
                 write_json(folder / SUMMARY, {"peak_memory": peak_memory(), **summary})
             path.unlink(missing_ok=True)
-        scored = f", {config.metric} {score:,.4f}{' at the nearest grade' * (metric.scores == 'grades')}"
+        scored = f", {config.metric} {score:,.4f}"
         log.line(f"done in {summary['seconds']:,.0f} s{scored if len(truth) else ''}")
         if engine.processes.any(asked_to_stop())[0]:  # A signal during prediction may have reached one process only.
             raise Stopped

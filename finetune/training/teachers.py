@@ -1,6 +1,8 @@
 """A training job's tables, with the runs that it learns from: teachers and a starting point. This needs no torch."""
 
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,10 +11,12 @@ from finetune.config.parse import parse
 from finetune.config.training import TrainConfig
 from finetune.errors import UserError, user_path
 from finetune.inference.predictor import PredictOptions, input_settings, predictor_for
-from finetune.runs.identity import pin_files, start_run
+from finetune.runs.identity import carried_on, describe, pin_files, start_run, stored_run
+from finetune.runs.lineage import Ancestor, backbone_ancestors
 from finetune.runs.run import Run, find_runs
-from finetune.runs.splits import Ancestor, Split, Tables, backbone_ancestor
-from finetune.tables.rows import fingerprint, load_rows, text_keys
+from finetune.runs.splits import Split, Tables
+from finetune.tables.copies import fingerprint
+from finetune.tables.rows import load_rows
 
 
 class TrainingTables(Tables):
@@ -22,16 +26,21 @@ class TrainingTables(Tables):
         super().__init__(data, config.cv, config.metric, training_only=[classes] if classes else [])
 
         self.pool = None if config.pseudo.pool is None else load_pool(config)
-        self._pool_keys = np.empty(0, np.uint64) if self.pool is None else text_keys(self.pool, data)
-        self.teachers = [Ancestor(run, "pseudo.teachers", self.rows, data) for run in find_teachers(config)]
+        self._with_pool = None if self.pool is None else self.copies_in(self.pool)
+        self.teachers = [
+            Ancestor(run, "pseudo.teachers", self.rows, data, self.prints) for run in find_teachers(config)
+        ]
         check_teachers(self.teachers, data.targets)
         self.start, self.start_has_head = None, False
         if config.model.init_from:
             self.start_has_head = check_start(Run(config.model.init_from), config, self._inputs["model.backbone"])
-            self.start = Ancestor(Run(config.model.init_from), "model.init_from", self.rows, data)
-        ancestors = [*self.teachers, self.start, backbone_ancestor(config.model.backbone, self.rows, data)]
+            self.start = Ancestor(Run(config.model.init_from), "model.init_from", self.rows, data, self.prints)
+        bases = backbone_ancestors(config.model.backbone, self.rows, data, self.prints)
+        ancestors = [*self.teachers, *([self.start] if self.start else []), *bases]
 
-        self.splits = self.split(config.seed, [each for each in ancestors if each], selects=self.selects_on_validation)
+        self.splits = self.split(
+            config.seed, ancestors, weightless=config.cv.rules == 1, selects=self.selects_on_validation
+        )
         self.chosen = self.splits
         if config.cv.only is not None:
             names = {f"fold-{fold}" for fold in config.cv.only}
@@ -42,7 +51,10 @@ class TrainingTables(Tables):
 
     def pool_rows(self, split: Split) -> np.ndarray:
         """The pool's rows that a model may learn from. They are numbered after the training table's."""
-        return len(self.rows) + np.flatnonzero(~np.isin(self._pool_keys, self.keys[split.validation]))
+        if self._with_pool is None:
+            return np.empty(0, int)
+        ours, pool = self._with_pool
+        return len(self.rows) + np.flatnonzero(~np.isin(pool, ours[split.validation]))
 
     @property
     def selects_on_validation(self) -> bool:
@@ -54,13 +66,31 @@ class TrainingTables(Tables):
         columns = list(dict.fromkeys([*data.text_columns, *data.features]))
         return pd.concat([each[columns] for each in (self.rows, self.pool) if each is not None], ignore_index=True)
 
-    def open_run(self) -> Run:
+    @cached_property
+    def _origins(self) -> dict[str, Any]:
         inputs = self._inputs | ({} if self.pool is None else {"pool rows": fingerprint(self.pool)})
-        backbone = self.config.model.backbone
         sources = {"teachers": [each.run for each in self.teachers], "start": [self.start.run] if self.start else []}
-        return start_run(
-            "train", self.config, self.rows, self.test, name=backbone, task=self.task, sources=sources, inputs=inputs
-        )
+        return {"sources": sources, "inputs": inputs}
+
+    @cached_property
+    def made_from(self) -> dict[str, Any]:
+        return describe(self.config, self.rows, self.test, **self._origins)
+
+    @property
+    def backbone(self) -> str:
+        """A Hub model stays at the revision that this run, or its starting point, was begun on."""
+        name = self.config.model.backbone
+        run = stored_run("train", self.config, name, self.made_from) or (self.start.run if self.start else None)
+        return run.at_revision(name) if run else name
+
+    def open_run(self, revision: str | None) -> Run:
+        name = self.config.model.backbone
+        facts = {"name": name, "task": self.task, "revisions": {name: revision}, **self._origins}
+        return start_run("train", self.config, self.rows, self.test, **facts)
+
+
+def read_tables(config: TrainConfig) -> TrainingTables:
+    return carried_on("train", config, config.model.backbone, TrainingTables)
 
 
 def load_pool(config: TrainConfig) -> pd.DataFrame:

@@ -30,7 +30,7 @@ from finetune.runs.run import Run
 from finetune.runs.splits import Split
 from finetune.runtime.processes import Processes
 from finetune.training.progress import check_available
-from finetune.training.teachers import TrainingTables, label_pool
+from finetune.training.teachers import label_pool, read_tables
 
 if TYPE_CHECKING:
     from finetune.training.job import Job
@@ -46,7 +46,7 @@ def train(config: TrainConfig, on_fold: OnFold | None = None) -> Run | None:
     processes = Processes()
     with processes.together():
         check_available(config.tracking)
-        tables = TrainingTables(config)
+        tables = read_tables(config)
         from finetune.training.job import Job  # torch loads only now, once the tables are known to be sound.
 
         job = Job(tables)
@@ -56,7 +56,7 @@ def train(config: TrainConfig, on_fold: OnFold | None = None) -> Run | None:
 
             dry_run(job, processes)
             return None
-        run = tables.open_run()
+        run = tables.open_run(job.source.revision)
     try:
         with processes.together():
             _train_models(job, run, processes, on_fold)

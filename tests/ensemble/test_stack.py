@@ -32,14 +32,14 @@ def test_ridge_matches_scikit_learn(members):
 
     inputs, labels = problem([0.5, -0.3, 0.2, 0.0])
     theirs = make_pipeline(StandardScaler(), Ridge(0.1 * 300, positive=bool(members), tol=1e-12)).fit(inputs, labels)
-    ours = fit_ridge(inputs, labels, members, [], [0.1])
+    ours = fit_ridge(inputs, labels, members, [], [0.1], inputs.std(0))
     np.testing.assert_allclose(inputs @ ours.weights + ours.intercept, theirs.predict(inputs), atol=1e-5)
 
 
 def test_only_members_are_held_to_be_non_negative():
     inputs, labels = problem([0.5, -0.3, -0.2, 0.0])
     inputs[:, 3] = 7.1
-    weights = fit_ridge(inputs, labels, 2, [], [1e-4]).weights
+    weights = fit_ridge(inputs, labels, 2, [], [1e-4], inputs.std(0)).weights
     assert weights[0] > 0 and weights[2] < 0 and weights[1] == weights[3] == 0
 
 

@@ -12,7 +12,7 @@ import pytest
 import finetune
 from finetune.errors import UserError
 from finetune.inference import predictor as inputs
-from finetune.tables.rows import text_keys
+from finetune.tables.copies import text_keys
 from finetune.training import fine_tuned as network
 from tests import tiny
 

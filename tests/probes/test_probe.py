@@ -10,7 +10,7 @@ from finetune.inference.predictor import PredictOptions, predictor_for
 from finetune.probes import probe as command
 from finetune.probes.ridge import held_out_blocks
 from finetune.runs.run import read_fitted
-from finetune.tables.rows import text_keys
+from finetune.tables.copies import Prints, text_keys
 from tests import tiny
 from tests.probes.probes import CHOICE, mentions, run_probe
 
@@ -97,10 +97,10 @@ def test_rows_with_no_weight_or_label_teach_nothing_and_are_still_predicted(tmp_
 def test_each_model_records_its_training_rows(tmp_path, backbone):
     rows = tiny.table(30).assign(part=np.tile([-1, 1, 2], 10))
     run = run_probe(tmp_path, backbone(), rows, {"cv.column": "part", "cv.full_fits": 1})
-    keys = text_keys(rows, run.data)
+    keys = np.column_stack([text_keys(rows, run.data), Prints.of(rows, ["text"]).keys])
     assert run.model_names == ["fold-1", "fold-2", "full-0"]
-    assert set(run.fitted_keys("fold-2")) == set(keys[rows["part"] != 2])
-    assert set(run.fitted_keys("full-0")) == set(keys)
+    assert set(run.fitted_keys("fold-2")) == set(keys[rows["part"] != 2].flat)
+    assert set(run.fitted_keys("full-0")) == set(keys.flat)
 
 
 def test_without_folds_one_model_on_all_rows_predicts(tmp_path, backbone):

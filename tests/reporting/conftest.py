@@ -6,7 +6,7 @@ import pytest
 from finetune.api import compose
 from finetune.runs.identity import start_run
 from finetune.runs.results import write_results
-from finetune.runs.splits import prepare_rows
+from finetune.runs.splits import Tables
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def make_run(tmp_path, monkeypatch):
     def make(name, table, errors, *overrides, targets=("score",), text="text", done=None):
         settings = {"train": table, "id": "id", "text": text, "targets": list(targets), "out": f"runs/{name}"}
         config = compose("train", list(overrides), **settings)
-        rows, test = prepare_rows(config.data, config.cv)
+        rows, test = Tables(config.data, config.cv, config.metric).rows, None
         run = start_run("train", config, rows, test, name=name)
         predictions = rows[list(targets)].to_numpy() + np.reshape(errors, (len(rows), -1))
         if done is not None:

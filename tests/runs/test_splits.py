@@ -5,11 +5,16 @@ import pytest
 from finetune.config.data import CrossValidation, Data
 from finetune.errors import UserError
 from finetune.runs.identity import start_run
-from finetune.runs.splits import prepare_rows
+from finetune.runs.splits import Tables
 from tests.runs import made
 
 ROWS = made.labelled(30, folds=3)
 DATA = Data(train=ROWS, id="id", text=["text"], targets=["a", "b"])
+
+
+def prepare_rows(data, cv):
+    tables = Tables(data, cv, "mcrmse")
+    return tables.rows, tables.test
 
 
 def test_only_the_training_table_needs_groups():

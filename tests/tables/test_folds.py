@@ -6,7 +6,7 @@ import pytest
 
 from finetune.config.data import CrossValidation, Data
 from finetune.errors import UserError
-from finetune.tables.folds import assign_folds, parted_duplicates, unit_codes
+from finetune.tables.folds import assign_folds, parted_copies, unit_codes
 
 DATA = Data(id="id", text=["text"], targets=["grade", "price", "rare"])
 FIVE = CrossValidation()
@@ -80,10 +80,13 @@ def test_duplicates_share_a_fold_unless_groups_part_them():
     rows.loc[:3, ["text", "topic"]] = [["café", "p"], [" cafe\u0301 ", "q"], ["café\n", "p"], ["café", "q"]]
     folds = assign_folds(rows, DATA, FIVE)
     assert pd.Series(folds).groupby(rows["text"]).nunique().max() == len(set(folds[:4])) == 1
-    assert parted_duplicates(rows, DATA, folds) == 0
+    assert parted_copies(unit_codes(rows, DATA, None), folds) == 0
 
     rows = table(6).assign(text=list("aabbcd"), topic=list("pqppqq"), grade=1.0)
-    assert parted_duplicates(rows, DATA, assign_folds(rows, DATA, CrossValidation(folds=2, group="topic"))) == 2
+    assert (
+        parted_copies(unit_codes(rows, DATA, None), assign_folds(rows, DATA, CrossValidation(folds=2, group="topic")))
+        == 2
+    )
 
 
 def test_folds_can_be_imported_or_left_out():

@@ -6,7 +6,8 @@ import pytest
 
 from finetune.config.data import Data
 from finetune.errors import UserError
-from finetune.tables.rows import fingerprint, load_rows, stream_rows, text_keys
+from finetune.tables.copies import fingerprint, text_keys
+from finetune.tables.rows import load_rows, stream_rows
 from finetune.tables.writers import write_csv
 
 ESSAYS = pd.DataFrame({"key": ["p1", "p2 ", "p1"], "text": list("abc"), "y": [1, 2, 3], "age": [9, None, 11]})

@@ -8,7 +8,7 @@ import pytest
 
 import finetune
 from finetune.errors import UserError
-from finetune.runs.splits import Ancestor
+from finetune.runs.lineage import Ancestor
 from finetune.training import teachers as pseudo
 from tests import tiny
 
@@ -89,7 +89,7 @@ def test_each_fold_starts_from_its_own_weights(trained, adapter):
         **{"cv.from_run": str(first.path), "cv.folds": None},
     )
     assert other_head.complete
-    assert len(Ancestor(other_head, "", first.rows, first.data).fitted_keys("fold-0")) >= 20
+    assert len(Ancestor(other_head, "", first.rows, first.data, None).fitted_keys("fold-0")) >= 20
 
 
 def test_a_start_with_another_backbone_or_adapter_is_refused(trained):

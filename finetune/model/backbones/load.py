@@ -31,6 +31,7 @@ def load_backbone(
     four_bit: bool = False,
     compute: Compute | None = None,
     frozen: bool = False,
+    attention_dropout: float | None = None,
 ) -> Backbone:
     """On `compute`'s device (by default the CPU), in evaluation mode.
 
@@ -42,7 +43,8 @@ def load_backbone(
     for key, value in config.to_dict().items():
         # Every family has its own names for dropout. Dropping whole layers is another technique.
         if "drop" in key and isinstance(value, int | float) and not isinstance(value, bool):
-            setattr(config, key, 0.0 if "layerdrop" in key or "path" in key else dropout)
+            rate = attention_dropout if "att" in key and attention_dropout is not None else dropout
+            setattr(config, key, 0.0 if "layerdrop" in key or "path" in key else rate)
     if getattr(config, "attention_type", None) == "block_sparse":
         # BigBird's pattern depends on the batch's longest text, and one short batch turns it off for good.
         config.attention_type = "original_full"

@@ -1,7 +1,8 @@
 """Where a backbone comes from, and what can be known of it without reading its weights."""
 
+import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
@@ -11,7 +12,7 @@ import pandas as pd
 
 from finetune.config.data import Data
 from finetune.data.encode import Encoded, encode
-from finetune.errors import UserError
+from finetune.errors import UserError, is_path
 
 # These number their positions from `pad_token_id + 1`.
 OFFSET_POSITIONS = frozenset(
@@ -35,15 +36,34 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    found = None if is_path(name) else re.fullmatch(r"(.+)@([0-9a-f]{40})", name)
+    return (found[1], found[2]) if found else (name, None)
+
+
+def cached_revision(name: str) -> str | None:
+    """The commit of a Hub model that this machine last fetched."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # Not a Hub name either. Opening the backbone says so.
+        if not is_path(name) and isinstance(path := try_to_load_from_cache(name, "config.json"), str):
+            return Path(path).parent.name
+    return None
+
+
 class BackboneSource:
-    """A Hub name or a folder. The tokenizer is the backbone's own unless `tokenizer` names another place."""
+    """A folder, a Hub name, or `name@commit`. The tokenizer is the backbone's own unless `tokenizer` names a folder.
+
+    `revision` is the Hub commit that the config came from. Everything else is then read from the same one.
+    """
 
     def __init__(self, name: str | Path, tokenizer: str | Path | None = None) -> None:
         from transformers import AutoConfig
 
-        self.name = str(name)
-        self._tokenizer_name = str(tokenizer or name)
+        self.name, self.revision = split_revision(str(name))
+        self._tokenizer_name = str(tokenizer or self.name)
         self.config = self.read(AutoConfig, "config")
+        self.revision = self.revision or cached_revision(self.name)
         if self.config.is_encoder_decoder or not hasattr(self.config, "num_hidden_layers"):
             raise UserError(
                 f'model.backbone "{name}" is a {self.config.model_type} model, not a plain text encoder or decoder. '
@@ -57,6 +77,7 @@ class BackboneSource:
         from safetensors import SafetensorError
 
         name = name or self.name
+        options |= {"revision": self.revision} if self.revision and name == self.name else {}
         try:
             with quiet_transformers():
                 return loader.from_pretrained(name, trust_remote_code=False, **options)

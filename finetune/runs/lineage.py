@@ -1,0 +1,179 @@
+"""Other runs that a model learns from, such as teachers and starting points, and the guard against their leaks."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from finetune.config.data import Data, listed
+from finetune.console import say
+from finetune.errors import UserError
+from finetune.runs.files import fold_of, is_run, read_json, write_json
+from finetune.runs.oof import places_of
+from finetune.runs.run import Run
+from finetune.tables.copies import Prints, text_keys
+
+SAMPLE = "fitted-sample.json"
+"""In an exported backbone's folder: hashes of a few of the texts that it was fitted on."""
+
+# A table that shares a twentieth of those texts is noticed 998 times in 1,000.
+_MOST_SAMPLED, _FEWEST_SAMPLED = 128, 8
+
+
+class Ancestor:
+    """`setting` names it in messages. `rows` are the student's, with their folds and `prints`.
+
+    With `model`, that one model of the run stands behind all of the student's. Without `prints`, only the very same
+    texts count as seen.
+    """
+
+    def __init__(
+        self, run: Run, setting: str, rows: pd.DataFrame, data: Data, prints: Prints | None, model: str | None = None
+    ) -> None:
+        if model is None:
+            run.require_weights()
+        self.run, self._setting, self._rows, self._data, self._model = run, setting, rows, data, model
+        self._keys = text_keys(rows, data)
+        # Each is a name for the student's rows, and a table's own names and text keys. Equal names are copies.
+        self._views: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]] = [(self._keys, None, None)]
+        self._views += [(prints.keys, None, None)] if prints else []
+        for each in lineage(run):
+            self._compare_with(each, prints)
+
+    def _compare_with(self, run: Run, prints: Prints | None) -> None:
+        rows, data, theirs, their_rows = self._rows, self._data, run.data, run.rows
+        their_keys, ours = text_keys(their_rows, theirs), [prints]
+        if theirs.text_columns != data.text_columns and set(theirs.text_columns) <= set(rows):
+            self._views.append((text_keys(rows, theirs), None, None))
+            ours.append(prints and Prints.of(rows, theirs.text_columns))
+        elif theirs.text_columns != data.text_columns:
+            # It read other columns, so a row is theirs if it has the same id and one of the same texts.
+            where = places_of(rows[data.id_column], their_rows, theirs.id_column, f"{run}")
+            mine, matched = Prints.of(rows, data.text_columns), Prints.of(their_rows.take(where), theirs.text_columns)
+            same = (where >= 0) & (mine.cells[:, :, None] == matched.cells[:, None, :]).any((1, 2))
+            self._views.append((np.where(same, their_keys[where], self._keys), None, None))
+        if prints:
+            their_prints = Prints.of(their_rows, theirs.text_columns)
+            self._views += [(*each.copies_with(their_prints), their_keys) for each in ours if each]
+
+    def models_for(self, name: str) -> list[str]:
+        """Fold k learns from fold k alone. A run without that fold, or a full fit, uses whatever predicts."""
+        if self._model:
+            return [self._model]
+        return [name] if name in self.run.model_names else self.run.predicting_models
+
+    def fitted_keys(self, name: str) -> np.ndarray:
+        """What the student's model `name` inherits. Refuses if that includes rows that it is to be scored on."""
+        fitted = np.concatenate([self.run.fitted_keys(each) for each in self.models_for(name)])
+        seen = [
+            (ours, np.isin(ours, fitted if theirs is None or keys is None else theirs[np.isin(keys, fitted)]))
+            for ours, theirs, keys in self._views
+        ]
+        fix = f"Use its folds (cv.from_run={self.run}), and a run that kept its last checkpoints."
+        if self._model:
+            fix = (
+                "Use that run's own backbone. In `finetune train`, "
+                f"model.init_from={self.run} then starts each fold from its own."
+            )
+        what = f"{self._setting}: the model of {self.run} for {name} was fitted on, or chosen by,"
+        _refuse_leaks(seen, self._rows, self._data, name, what, fix)
+        return np.concatenate([fitted, self._keys[np.any([flags for _, flags in seen], axis=0)]])
+
+
+class ExportedAncestor:
+    """A fine-tuned backbone that has left its run, and knows only a sample of what it was fitted on."""
+
+    def __init__(self, folder: Path, rows: pd.DataFrame, data: Data, prints: Prints) -> None:
+        self._folder, self._rows, self._data = folder, rows, data
+        pairs = [prints.copies_with(Prints.restore(each)) for each in read_json(folder / SAMPLE)]
+        self._seen = [(ours, np.isin(ours, theirs)) for ours, theirs in pairs]
+
+    def fitted_keys(self, name: str) -> np.ndarray:
+        fix = "Use a backbone that has not seen these texts, or model.init_from with the run that it was exported from."
+        _refuse_leaks(
+            self._seen, self._rows, self._data, name, f"model.backbone: {self._folder} was fitted on at least", fix
+        )
+        return np.empty(0, np.uint64)
+
+
+def _refuse_leaks(
+    seen: list[tuple[np.ndarray, np.ndarray]], rows: pd.DataFrame, data: Data, model: str, what: str, fix: str
+) -> None:
+    """seen: names for the rows, and which of the rows an ancestor has seen by those names."""
+    scored = rows["fold"].to_numpy() == fold_of(model)
+    if fold_of(model) < 0 or not seen:
+        return
+    # A text that groups or imported folds put on both sides is trained on anyway, and is reported as such.
+    trained = np.any([np.isin(names, names[~scored]) for names, _ in seen], axis=0)
+    if (leaks := scored & ~trained & np.any([flags for _, flags in seen], axis=0)).any():
+        raise UserError(
+            f"{what} {leaks.sum():,} of the rows that {model} is scored on, or copies of them, such as id "
+            f'"{rows[data.id_column].to_numpy()[leaks][0]}". The CV score would be too good. {fix}'
+        )
+
+
+def backbone_ancestors(
+    backbone: str, rows: pd.DataFrame, data: Data, prints: Prints | None
+) -> list[Ancestor | ExportedAncestor]:
+    """What is known of a backbone's own fine-tuning, if it is a folder such as runs/base/fold-0/backbone."""
+    folder, found = Path(backbone).resolve(), list[Ancestor | ExportedAncestor]()
+    if is_run(folder):
+        raise UserError(f"model.backbone: {backbone} is a run. To train on from its weights, use model.init_from.")
+    if (home := _home_of(folder)) and not home.exported:
+        found.append(Ancestor(home, "model.backbone", rows, data, prints, folder.parent.name))
+    elif home and not (folder / SAMPLE).exists():
+        say(f"{home} has no record of its training texts, so a leak into these folds cannot be seen. Export it again.")
+    return found + [ExportedAncestor(each, rows, data, prints) for each in _sampled(folder) if prints]
+
+
+def lineage(run: Run) -> list[Run]:
+    """`run`, and those that it learned from which are still there, if they hold their texts."""
+    found, waiting = dict[Path, Run](), [run]
+    while waiting:
+        if (each := waiting.pop()).path.resolve() in found or each.foreign or each.exported:
+            continue
+        found[each.path.resolve()] = each
+        waiting += filter(None, map(_home_of, _backbones(each)))
+        for role, records in each.manifest["sources"].items():
+            for index in range(len(records)):
+                with suppress(UserError):
+                    waiting.append(each.source(role, index))
+    # A blend's members mostly hold one table.
+    tables = {(each.manifest["made_from"]["training rows"], *each.data.text_columns): each for each in found.values()}
+    return [each for each in tables.values() if each.data.text_columns]
+
+
+def write_sample(backbone: str | Path, folder: Path) -> None:
+    """Leave in `folder`, a copy of `backbone`, a sample of what that was fine-tuned on, if anything."""
+    source = Path(backbone).resolve()
+    samples = [each for place in _sampled(source) for each in read_json(place / SAMPLE)]
+    if (home := _home_of(source)) and not home.exported:
+        fitted = home.fitted_keys(source.parent.name)
+        for run in lineage(home):
+            keys, rows = np.unique(text_keys(run.rows, run.data), return_index=True)
+            rows = rows[np.isin(keys, fitted)]
+            some = run.rows.take(rows[: np.clip(len(rows) // 8, _FEWEST_SAMPLED, _MOST_SAMPLED)])
+            samples.append(Prints.of(some, run.data.text_columns).stored())
+    if samples:
+        write_json(folder / SAMPLE, samples)
+
+
+def _home_of(backbone: Path) -> Run | None:
+    """The run or export that a model's `backbone` or `adapter` folder is part of."""
+    if backbone.name in ("backbone", "adapter") and is_run(backbone.parent.parent):
+        run = Run(backbone.parent.parent)
+        return run if backbone.parent.name in run.model_names else None
+    return None
+
+
+def _backbones(run: Run) -> list[Path]:
+    return [Path(name) for name in listed(run.config.get("model", {}).get("backbone"))]
+
+
+def _sampled(backbone: Path) -> Iterator[Path]:
+    """The exported backbones that this one is, or descends from."""
+    home = _home_of(backbone)
+    behind = [each for run in (lineage(home) if home else ()) for each in _backbones(run)]
+    return (each for each in dict.fromkeys([backbone, *behind]) if (each / SAMPLE).exists())

@@ -1,0 +1,54 @@
+data:
+  train: null
+  test: null
+  id: id
+  text:
+  - text
+  targets:
+  - score
+  - size
+  features: []
+  weight: null
+  encoding: utf-8
+  columns: null
+  join: null
+  join_on: null
+  template: {}
+  cut_order: []
+  replace: []
+  normalize: true
+cv:
+  folds: 2
+  group: null
+  seed: 0
+  column: null
+  from_run: null
+  only: null
+  full_fits: 1
+  predict_with: full
+  rules: 2
+metric: mcrmse
+runs:
+- train
+- adapter
+- probe
+method: ridge
+features:
+  lengths:
+  - text
+  overlap: []
+  columns: []
+ridge:
+  penalty:
+  - 0.0001
+  - 0.001
+  - 0.01
+  - 0.1
+  - 1.0
+  - 10.0
+lightgbm:
+  trees: 500
+  lr: 0.05
+  leaves: 7
+  leaf_rows: 20
+out: stack
