@@ -110,7 +110,7 @@ def _fold_conflicts(cv: CrossValidation) -> Conflicts:
 
 def _training_conflicts(config: TrainConfig) -> Conflicts:
     train, adapter, pseudo = config.train, config.adapter, config.pseudo
-    weights = "4-bit" if adapter.kind == "qlora" else "frozen"
+    weights = {"qlora": "4-bit", "fp8": "8-bit"}.get(adapter.kind, "frozen")
     yield (
         config.model.reinit_layers > 0 and adapter.kind != "none",
         f"model.reinit_layers={config.model.reinit_layers} cannot work with adapter={adapter.kind}: the layers' own "

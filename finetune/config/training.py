@@ -58,7 +58,7 @@ class Loss:
 
 @dataclass
 class Adapter:
-    kind: Literal["none", "lora", "qlora"] = "none"
+    kind: Literal["none", "lora", "qlora", "fp8"] = "none"
     rank: int = field(default=16, metadata=limits(1))
     alpha: float = field(default=32.0, metadata=limits(above=0))
     dropout: float = field(default=0.0, metadata=limits(0, 0.99))
