@@ -6,7 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+
+later_trials: ContextVar[int] = ContextVar("later_trials", default=0)
+"""How many more trials of a sweep this process will train, after this one, on layers of the same shape.
+
+They reuse whatever this one compiles. It is 0 outside a sweep.
+"""
 
 
 def rank() -> int:
