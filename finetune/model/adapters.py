@@ -1,10 +1,11 @@
-"""LoRA and QLoRA through peft. The adapter's layers are put inside the backbone's own modules."""
+"""LoRA through peft, over a base of 16, 8 or 4 bits. The adapter's layers are put inside the backbone's own modules."""
 
 import importlib.util
 import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -27,10 +28,22 @@ def four_bit_options(compute: Compute) -> dict[str, Any]:
     return {"quantization_config": nf4, "device_map": {"": compute.device}}
 
 
+def adaptable_layers(model: Any, source: BackboneSource, frozen_layers: int = 0) -> list[nn.Module]:
+    return Backbone(model, source).layers[frozen_layers:] or [getattr(model, "encoder", model)]
+
+
+def hold_embeddings_in(model: Any, dtype: torch.dtype) -> None:
+    """Keep a frozen word table in `dtype`. What it looks up is still float32, as the modules after it expect."""
+    table = model.get_input_embeddings()
+    if isinstance(table, nn.Embedding) and dtype != torch.float32:
+        table.weight.data = table.weight.data.to(dtype)
+        table.register_forward_hook(lambda module, inputs, output: output.float())
+
+
 def target_modules(source: BackboneSource, names: list[str] | None, frozen_layers: int) -> list[str]:
     """Full names of the linear layers to adapt. It reads no weights, and refuses a name that matches nothing."""
     model = source.skeleton
-    layers = Backbone(model, source).layers[frozen_layers:] or [getattr(model, "encoder", model)]
+    layers = adaptable_layers(model, source, frozen_layers)
     inside = {module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear | Conv1D)}
     found = [name for name, module in model.named_modules() if module in inside]
     for name in names or ():
@@ -51,7 +64,7 @@ class Lora:
             lora_alpha=settings.alpha,  # type: ignore[arg-type]
             lora_dropout=settings.dropout,
             target_modules=target_modules(source, settings.modules, frozen_layers),
-            fan_in_fan_out=source.config.model_type == "gpt2",
+            fan_in_fan_out=any(isinstance(each, Conv1D) for each in model.modules()),
         )
         # peft imports bitsandbytes if it is there, which then warns about 4-bit kernels that plain LoRA never calls.
         four_bit = logging.getLogger("bitsandbytes.backends.cpu.ops")
