@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from finetune.data.encode import Encoded
+from finetune.data.prefixes import Prefixes, find_prefixes, sort_by_prefix
 from finetune.data.template import part_number
 
 
@@ -125,6 +127,8 @@ class PackedBatch:
     unit_texts: Segments | None  # those units by text
     arrays: Mapping[str, Tensor]  # [kept, ...]: "part", and "span" if it was encoded
     features: Tensor | None  # [texts, features], float64, in their own units
+    # What the backbone may compute once. It still gives states for every token.
+    prefixes: Prefixes | None = None
 
 
 class Batcher:
@@ -132,6 +136,9 @@ class Batcher:
 
     `window` is the backbone's position limit. Pooling sees only `part`'s tokens, grouped by `unit`, when those are
     given; special tokens belong to neither. A text with no such token is stood in for by its first token.
+
+    `shared_cost` is None until a backbone has proved that it can read shared prefixes once. It is then what a token
+    that an earlier text has brought into a pass counts towards the budget, from 0 to 1.
     """
 
     def __init__(
@@ -153,6 +160,32 @@ class Batcher:
             self._windows = Windows(window, encoded.opening, encoded.closing)
         self.costs = self._windows.costs(self._lengths) if self._windows else self._lengths
         self._carried = [name for name in ("part", "span") if name in encoded.arrays]
+        self.shared_cost: float | None = None
+
+    @cached_property
+    def shared_fraction(self) -> float:
+        """How much of the table's tokens lies in prefixes that another text has too."""
+        return float(self._by_prefix(np.arange(len(self.costs)))[1].sum() / max(1, self.costs.sum()))
+
+    def order(self, rows: np.ndarray) -> np.ndarray:
+        """The places in `rows`, in the order that makes the quickest passes. `passes` keeps this order."""
+        if self.shared_cost is None:
+            return np.argsort(-self.costs[rows], kind="stable")  # Texts of similar length share attention calls.
+        return self._by_prefix(rows)[0]
+
+    def passes(self, rows: np.ndarray, budget: int) -> list[np.ndarray]:
+        """`rows` in passes of at most `budget` tokens. They change order only to bring shared prefixes together."""
+        if self.shared_cost is None:
+            return split_passes(rows, self.costs, budget)
+        order, shared = self._by_prefix(rows)
+        return split_passes(rows[order], self.costs, budget, (shared * (1 - self.shared_cost)).astype(np.int64))
+
+    def _by_prefix(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Only a text's first window is counted here. A batch shares the later ones too, where they are alike."""
+        lengths = self._lengths[rows]
+        if self._windows:
+            lengths = np.where(lengths > self._windows.size, self._windows.size - self._windows.closing, lengths)
+        return sort_by_prefix(self.encoded.ids, self.encoded.offsets[rows], lengths)
 
     def batch(self, rows: np.ndarray, device: torch.device | str) -> PackedBatch:
         encoded, rows = self.encoded, np.array(rows, dtype=np.int64)
@@ -203,6 +236,7 @@ class Batcher:
             unit_texts=segments.get("unit_texts"),
             arrays={name: sent[name] for name in self._carried},
             features=sent.get("features"),
+            prefixes=None if self.shared_cost is None else find_prefixes(host["ids"], lengths),
         )
 
     def _choose(self, tokens: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -248,16 +282,17 @@ def _send_together(arrays: Mapping[str, np.ndarray], device: torch.device | str)
     return tensors
 
 
-def split_passes(rows: np.ndarray, costs: np.ndarray, budget: int) -> list[np.ndarray]:
+def split_passes(rows: np.ndarray, costs: np.ndarray, budget: int, saved: np.ndarray | None = None) -> list[np.ndarray]:
     """Cut `rows`, in order, into the fewest passes of at most `budget` tokens. A longer text gets a pass to itself.
 
-    `costs` is the whole table's, as `Batcher.costs`.
+    `costs` is the whole table's, as `Batcher.costs`. Each of `rows` costs `saved` less unless it opens a pass.
     """
-    ends = costs[rows].cumsum()
+    saved = np.zeros(len(rows), dtype=np.int64) if saved is None else saved
+    ends = (costs[rows] - saved).cumsum()
     passes, start = [], 0
     while start < len(rows):
         spent = ends[start - 1] if start else 0
-        stop = max(start + 1, int(ends.searchsorted(spent + budget, side="right")))
+        stop = max(start + 1, int(ends.searchsorted(spent + budget - saved[start], side="right")))
         passes.append(rows[start:stop])
         start = stop
     return passes

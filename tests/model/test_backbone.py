@@ -43,7 +43,7 @@ def test_states_and_gradients_match_transformers(backbone, family):
 @pytest.mark.parametrize("family", ["deberta-v1", "deberta-v3", "bert", "modernbert", "gemma2"])
 @pytest.mark.parametrize("call_cost", [-1, 10**9])
 def test_grouping_texts_changes_nothing(backbone, monkeypatch, family, call_cost):
-    monkeypatch.setitem(sequences._CALL_COST, "cpu", call_cost)
+    monkeypatch.setitem(sequences.CALL_COST, "cpu", call_cost)
     compare_with_stock(backbone(family))
 
 

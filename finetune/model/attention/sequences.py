@@ -12,7 +12,7 @@ from torch import Tensor
 from finetune.data.batch import upload
 
 # One more attention call costs about as much as this many query-key pairs of padding.
-_CALL_COST = {"cpu": 4_000, "cuda": 1_000_000}
+CALL_COST = {"cpu": 4_000, "cuda": 1_000_000}
 
 
 def in_compute_precision(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -21,6 +21,11 @@ def in_compute_precision(*tensors: Tensor) -> tuple[Tensor, ...]:
     if not torch.is_autocast_enabled(device):
         return tensors
     return tuple(each.to(torch.get_autocast_dtype(device)) for each in tensors)
+
+
+def for_each_head(states: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values, from `[tokens, groups, size]` to `[tokens, heads, size]`."""
+    return states if states.shape[1] == heads else states.repeat_interleave(heads // states.shape[1], 1)
 
 
 class Group(NamedTuple):
@@ -48,7 +53,7 @@ class Sequences:
         for index in np.argsort(-lengths, kind="stable").tolist():
             if members:
                 waste += self.lengths[members[-1][0]] ** 2 - self.lengths[index] ** 2
-            if not members or waste > _CALL_COST[device.type]:
+            if not members or waste > CALL_COST[device.type]:
                 members.append([])
                 waste = 0
             members[-1].append(index)

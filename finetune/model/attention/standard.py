@@ -8,7 +8,8 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from finetune.model.attention.sequences import Sequences, in_compute_precision
+from finetune.model.attention.sequences import Sequences, for_each_head, in_compute_precision
+from finetune.model.attention.tree import Tree, look_up
 
 NAME = "finetune_packed"
 
@@ -33,17 +34,27 @@ def packed_attention(
     """
     causal = bool(getattr(module, "is_causal", False))
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in in_compute_precision(query, key, value))
-    if (shared := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(shared, 1), value.repeat_interleave(shared, 1)
+    heads = query.shape[1]
 
     if sequences.fused:
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        bounds = key_bounds = sequences.bounds
+        if isinstance(sequences, Tree):
+            # With fewer queries than keys, the kernel lines up the last of each.
+            key, value = look_up(key, sequences.paths, heads), look_up(value, sequences.paths, heads)
+            key_bounds = sequences.path_bounds
+        query, key, value = (for_each_head(each, heads).contiguous() for each in (query, key, value))
         reach = sliding_window - 1 if sliding_window else -1
-        bounds, longest, window = sequences.bounds, sequences.longest.shape[0], (reach, 0 if causal else reach)
+        longest, window = sequences.longest.shape[0], (reach, 0 if causal else reach)
         output: Any = varlen_attn(
-            query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=window
+            query, key, value, bounds, key_bounds, longest, longest, scale=scaling, window_size=window
         )
         return output[None], None
+
+    def masked(q: Tensor, k: Tensor, v: Tensor, seen: Tensor) -> Tensor:
+        if not softcap:
+            return functional.scaled_dot_product_attention(q, k, v, seen, dropout, scale=scaling)
+        scores = torch.tanh(q @ k.mT * (scaling / softcap)) * softcap
+        return functional.dropout(scores.masked_fill(~seen, -torch.inf).softmax(-1), dropout) @ v
 
     def attend(q: Tensor, k: Tensor, v: Tensor, real: Tensor | None) -> Tensor:
         length = q.shape[2]
@@ -59,12 +70,14 @@ def packed_attention(
             seen = seen & (distance >= 0)
         elif real is not None:
             seen = seen & (real | (distance == 0))  # A padded query must see something.
-        if not softcap:
-            return functional.scaled_dot_product_attention(q, k, v, seen, dropout, scale=scaling)
-        scores = torch.tanh(q @ k.mT * (scaling / softcap)) * softcap
-        return functional.dropout(scores.masked_fill(~seen, -torch.inf).softmax(-1), dropout) @ v
+        return masked(q, k, v, seen)
 
-    return sequences.by_group(attend, query, key, value)[None], None
+    def attend_block(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None) -> Tensor:
+        return attend(q, k, v, None) if seen is None else masked(q, k, v, seen)
+
+    if isinstance(sequences, Tree):
+        return sequences.by_block(attend_block, query, key, value, sliding_window)[None], None
+    return sequences.by_group(attend, query, for_each_head(key, heads), for_each_head(value, heads))[None], None
 
 
 AttentionInterface.register(NAME, packed_attention)

@@ -10,7 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from finetune.data.batch import PackedBatch
 from finetune.model.attention import standard
 from finetune.model.attention.sequences import Sequences
+from finetune.model.attention.tree import Tree
 from finetune.model.backbones.source import BackboneSource
+
+# Outside a CUDA graph, Python takes about as long to launch a layer as an H100 takes for this many tokens x width.
+_LAUNCH_COST = {"compiled": 2e6, "plain": 4e6}
 
 
 class Backbone(nn.Module):
@@ -57,6 +61,7 @@ class PackedBackbone(Backbone):
     def __init__(self, model: Any, source: BackboneSource) -> None:
         super().__init__(model, source)
         self.tried: dict[str, bool] = {}  # Each fast path is checked once.
+        self.shares_with: dict[object, bool] = {}  # Shared prefixes are checked with each set of other paths.
         self.fused = False
         self.checkpointing = False
         self.call_layer: Callable[..., Tensor] = self.apply_layer
@@ -109,11 +114,31 @@ class PackedBackbone(Backbone):
                 states[index + 1] = hidden
         return [states[layer] for layer in layers]
 
+    def stack_tree(
+        self, hidden: Tensor, positions: Tensor, tree: Tree, start: int, layers: Sequence[int]
+    ) -> list[Tensor]:
+        """Like `stack`, from a tree's nodes to all of the batch's tokens."""
+        states = self.stack(hidden, positions, tree, start, layers)
+        return [each.float().index_select(0, tree.node_of) for each in states]
+
     def forward(self, batch: PackedBatch, layers: Sequence[int], stored: Stored | None = None) -> list[Tensor]:
-        if stored is None:
-            stored = Stored(0, self.embed(batch.ids[None], batch.positions[None], batch.types[None]).squeeze(0).float())
+        inputs, tree = [batch.ids, batch.positions, batch.types], None
+        if batch.prefixes and not self._graph_is_quicker(batch):
+            tree = Tree(batch.prefixes, batch.ids.device, self.fused)
+            inputs = [each[tree.token_of] for each in inputs]
+            stored = stored and Stored(stored.layer, stored.states[tree.token_of])
+        start, hidden = stored or (0, self.embed(*(each[None] for each in inputs)).squeeze(0).float())
+        if tree:
+            return self.stack_tree(hidden, inputs[1], tree, start, layers)
         sequences = Sequences(batch.bounds, batch.lengths, self.fused)
-        return (self.call_stack or self.stack)(stored.states, batch.positions, sequences, stored.layer, layers)
+        return (self.call_stack or self.stack)(hidden, batch.positions, sequences, start, layers)
+
+    def _graph_is_quicker(self, batch: PackedBatch) -> bool:
+        """A graph cannot share prefixes, but a small pass spends longer on launches than on all of its tokens."""
+        launches = _LAUNCH_COST["plain" if self.call_layer == self.apply_layer else "compiled"] / self.source.width
+        # A pass that was formed around its prefixes may be too large for the graphs, and for memory, without them.
+        largest = getattr(self.call_stack, "largest", 0)
+        return torch.is_grad_enabled() and len(batch.ids) <= min(launches, largest)
 
 
 class Bert(PackedBackbone):
