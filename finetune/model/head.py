@@ -1,6 +1,6 @@
 """Everything after the backbone: layer mixing, pooling, features, the output layer and the targets' scaling."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -34,8 +34,17 @@ class Head(nn.Module):
     feature_gain: Tensor
 
     def __init__(
-        self, pooling: Pooling, *, width: int, depth: int, outputs: int, features: int, trust_code: bool = True
+        self,
+        pooling: Pooling,
+        *,
+        width: int,
+        depth: int,
+        outputs: int,
+        features: int,
+        trust_code: bool = True,
+        family: Any = None,
     ) -> None:
+        """`family` is the backbone's transformers config."""
         super().__init__()
         self.layers = resolve_layers(pooling.layers, depth, "pooling.layers")
         if pooling.mix == "learned" and len(self.layers) == 1:
@@ -43,9 +52,8 @@ class Head(nn.Module):
         self._top_only = self.layers == [depth]
         self.mix = nn.Parameter(torch.zeros(len(self.layers))) if pooling.mix == "learned" else None
         width *= len(self.layers) if self.mix is None else 1
-        self.pooling = build(
-            "pooling", pooling._target_, pooling.options, trust_code=trust_code, width=width, targets=outputs
-        )
+        known = {"width": width, "targets": outputs, "backbone_config": family}
+        self.pooling = build("pooling", pooling._target_, pooling.options, trust_code=trust_code, **known)
         self.unit: str | None = getattr(self.pooling, "unit", None)
         shape = _pooled_shape(self.pooling, self.unit, width, outputs)
         self.pooled_width = shape.numel()
