@@ -18,7 +18,7 @@ from finetune.config.data import Data
 SHORTEST_SKETCHED = 200
 """Bytes of letters and digits, about 45 English words. In a shorter text, a few words may be all that is scored."""
 
-_CHUNK_ROWS = 20_000
+_CHUNK_ROWS = 2000
 _CHUNK_BYTES = 1 << 18
 _BINS, _EMPTY = 64, np.uint16(0xFFFF)
 # Of the 8-byte runs in either of two texts, the share that is in both. Changing one word in twenty leaves 0.8.
@@ -48,9 +48,10 @@ def text_keys(rows: pd.DataFrame, data: Data) -> np.ndarray:
 
 def hash_cells(*columns: Any) -> np.ndarray:
     """One uint64 a row, the same on every machine and in every version."""
+    stripped = [(str(cell).strip() for cell in _each(column)) for column in columns]
     digests = bytearray()
-    for cells in zip(*map(_each, columns), strict=True):
-        text = unicodedata.normalize("NFC", "\0".join([str(cell).strip() for cell in cells])).replace("\r\n", "\n")
+    for text in stripped[0] if len(columns) == 1 else map("\0".join, zip(*stripped, strict=True)):
+        text = unicodedata.normalize("NFC", text.replace("\r\n", "\n") if "\r" in text else text)
         digests += hashlib.blake2b(text.encode(), digest_size=8).digest()
     return np.frombuffer(digests, "<u8")
 
