@@ -95,10 +95,10 @@ COMMANDS = {
         ),
         Command(
             "export",
-            "Pack a run into one folder that predicts offline",
+            "Write a run as an offline bundle, a transformers model or an ONNX file",
             "export:ExportConfig",
-            "bundle:export",
-            ("run=runs/blend out=bundle",),
+            "exporting.command:export",
+            ("run=runs/blend out=bundle", "run=runs/final format=transformers out=model"),
         ),
     )
 }

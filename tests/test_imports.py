@@ -23,7 +23,7 @@ LAYERS = [
     ["model"],
     ["fast", "inference"],
     ["training", "probes", "ensemble"],
-    ["reporting", "bundle", "sweep"],
+    ["reporting", "exporting", "sweep"],
     ["compose"],
     ["api", "cli"],
     ["__init__", "__main__"],
