@@ -37,6 +37,31 @@ DECODERS = {
 PADDED = {"mpnet": ("mpnet", {"max_position_embeddings": 66}), "albert": ("albert", {"embedding_size": 16})}
 FAMILIES = ENCODERS | DECODERS | PADDED
 
+# Each of these has tests of its own, and is left out of those that run over every family.
+_LINEAR_ATTENTION = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "full_attention_interval": 3}
+_PER_LAYER = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 128, "global_head_dim": 32}
+UNUSUAL = {
+    "t5": ("t5", {"d_kv": 16, "d_ff": 48, "num_decoder_layers": 1}),
+    "opt": ("opt", {"word_embed_proj_dim": 16, "ffn_dim": 48, "do_layer_norm_before": False}),
+    "gpt2": ("gpt2", {}),
+    "mamba": ("mamba", {"state_size": 4}),
+    "ministral3": ("ministral3", _DECODER),
+    "gemma4": ("gemma4_text", _DECODER | _PER_LAYER | {"sliding_window": 8, "use_bidirectional_attention": "vision"}),
+    "qwen3.5": (
+        "qwen3_5_text",
+        _DECODER | _LINEAR_ATTENTION | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    ),
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+# name -> (model type, the text model's family, the vision model's settings)
+MULTIMODAL = {
+    "gemma3-vision": ("gemma3", "gemma3", {"image_size": 64, "patch_size": 4}),
+    "gemma4-vision": ("gemma4", "gemma4", {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "qwen3.5-vision": ("qwen3_5", "qwen3.5", {"depth": 1, "num_heads": 2, "out_hidden_size": 32}),
+    "mistral3-vision": ("mistral3", "mistral", {"head_dim": 8}),
+    "ministral3-vision": ("mistral3", "ministral3", {"head_dim": 8}),
+}
+
 
 def tokenizer(family="bert"):
     """WordPiece over the made-up words. A decoder's adds no special tokens and has no separator."""
@@ -57,19 +82,29 @@ def tokenizer(family="bert"):
     return PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=inputs, **names)
 
 
+def _config(family, **changes):
+    from transformers import AutoConfig
+
+    model_type, settings = (FAMILIES | UNUSUAL)[family]
+    common = {"vocab_size": len(tokenizer(family)), "max_position_embeddings": 64, "initializer_range": 0.1}
+    ids = {"pad_token_id": 1, "bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2}
+    return AutoConfig.for_model(model_type, **(SIZES | common | ids | settings | changes))
+
+
 def save_backbone(folder, family="bert", **changes):
     import torch
-    from transformers import AutoConfig, AutoModel
+    from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
-    model_type, settings = FAMILIES[family]
-    words = tokenizer(family)
-    common = {"vocab_size": len(words), "max_position_embeddings": 64, "initializer_range": 0.1}
-    ids = {"pad_token_id": 1, "bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2}
-    config = AutoConfig.for_model(model_type, **(SIZES | common | ids | settings | changes))
+    if family in MULTIMODAL:
+        model_type, text, vision = MULTIMODAL[family]
+        parts = {"text_config": _config(text, **changes).to_dict(), "vision_config": _VISION | vision}
+        loader, config = AutoModelForImageTextToText, AutoConfig.for_model(model_type, **parts)
+    else:
+        loader, config = AutoModel, _config(family, **changes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        AutoModel.from_config(config).save_pretrained(folder)
-    words.save_pretrained(folder)
+        loader.from_config(config).save_pretrained(folder)
+    tokenizer(family).save_pretrained(folder)
     return str(folder)
 
 

@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from os import PathLike
 from typing import Any
 
@@ -37,17 +37,19 @@ def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None
         _refuse_conflicts(_data_conflicts(data))
         check_roles(data)
         _refuse_conflicts(_fold_conflicts(config.cv))
-        _refuse_idle(_idle_data(data), given)
-        _refuse_idle(_idle_folds(config.cv), given)
+        refuse_idle(_idle_data(data), given)
+        refuse_idle(_idle_folds(config.cv), given)
         pool = config.pseudo.pool if isinstance(config, TrainConfig) else None
-        _refuse_idle(idle_file_settings("data.", [data.train, data.test, pool], [data.join]), given)
+        refuse_idle(idle_file_settings("data.", [data.train, data.test, pool], [data.join]), given)
     if isinstance(config, TrainConfig):
         _refuse_conflicts(_training_conflicts(config))
-        _refuse_idle(_idle_model(config), given)
-        _refuse_idle(_idle_training(config), given)
-        _refuse_idle(_idle_around_training(config, sweeping), given)
+        refuse_idle(_idle_model(config), given)
+        refuse_idle(_idle_training(config), given)
+        refuse_idle(_idle_around_training(config, sweeping), given)
+        # A value that one trial cannot use may act in the others.
+        vars(config)["given"] = frozenset(() if sweeping else given)
     _refuse_conflicts(getattr(config, "conflicts", tuple)())
-    _refuse_idle(getattr(config, "idle", tuple)(), given)
+    refuse_idle(getattr(config, "idle", tuple)(), given)
 
 
 def idle_file_settings(prefix: str, tables: list[Any], others: list[Any]) -> Idle:
@@ -77,7 +79,7 @@ def _refuse_conflicts(conflicts: Conflicts) -> None:
             raise UserError(message)
 
 
-def _refuse_idle(rules: Idle, given: set[str]) -> None:
+def refuse_idle(rules: Idle, given: Collection[str]) -> None:
     for prefix, idle, reason in rules:
         keys = sorted(key for key in given if f"{key}.".startswith(f"{prefix}."))
         if idle and keys:
@@ -216,6 +218,7 @@ def _idle_training(config: TrainConfig) -> Idle:
 def _idle_around_training(config: TrainConfig, sweeping: bool) -> Idle:
     for name in ("project", "entity", "mode"):
         yield f"tracking.{name}", config.tracking.kind == "none", "without tracking=wandb. Add that, or remove it."
+    yield "train.card_gb", not config.dry_run and bool(config.train.card_gb), "without dry_run=true. Add that."
     yield "sweep.keep_best", not sweeping and bool(config.sweep.keep_best), "without -m. Run a sweep, or remove it."
     yield (
         "trust_code",

@@ -1,6 +1,6 @@
 """Settings for `finetune train` and `finetune rescore`."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
 from finetune.config.data import CrossValidation, Data, MetricName
@@ -99,6 +99,8 @@ class Train:
     awp: Perturbation = field(default_factory=Perturbation)
     # What several processes share out: each step's texts, or whole folds.
     parallel: Literal["steps", "folds"] = field(default="steps", metadata=OUTSIDE_IDENTITY)
+    # With it, a dry run works out what fits a card of this size, and reads no weights.
+    card_gb: float | None = field(default=None, metadata=limits(above=0) | OUTSIDE_IDENTITY)
 
 
 @dataclass
@@ -157,6 +159,11 @@ class TrainConfig:
     # Lets a teacher import the pooling class that it names.
     trust_code: bool = field(default=False, metadata=OUTSIDE_IDENTITY)
     out: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
+    # Not a setting: the keys that must act, for the rules that wait until the backbone is known.
+    given: InitVar[frozenset[str]] = frozenset()
+
+    def __post_init__(self, given: frozenset[str]) -> None:
+        vars(self)["given"] = given
 
     @property
     def infer_length(self) -> int:

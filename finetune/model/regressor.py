@@ -50,7 +50,7 @@ class Regressor(nn.Module):
         self.head = new_head(config, source, outputs, trust_code).to(compute.device)
         dropout, in_attention = (config.model.dropout, config.model.attention_dropout) if training else (0.0, None)
         frozen = adapter.kind != "none" or not training
-        self.backbone = load_backbone(source, dropout, adapter.kind == "qlora", compute, frozen, in_attention)
+        self.backbone = load_backbone(source, dropout, adapter.kind, compute, frozen, in_attention)
         self.lora = None
         if adapter.kind != "none":
             self.lora = Lora(self.backbone.model, source, adapter, config.model.freeze_layers)

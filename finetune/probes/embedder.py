@@ -12,15 +12,18 @@ from torch import Tensor
 from finetune.config.data import Data
 from finetune.config.probes import Embed
 from finetune.config.training import Fast
+from finetune.console import say
 from finetune.data.batch import Batcher, PackedBatch, Segments, ranges, upload
 from finetune.data.encode import Encoded
 from finetune.errors import UserError
 from finetune.fast.paths import speed_up
+from finetune.fast.sharing import share_prefixes
 from finetune.inference.passes import computes_for, spread_passes
 from finetune.model.backbones.load import load_backbone
 from finetune.model.backbones.packed import Backbone
 from finetune.model.backbones.source import BackboneSource, resolve_layers
 from finetune.probes.spans import span_tokens
+from finetune.runtime.device import Compute
 
 _REDUCTIONS = {"mean": Segments.mean, "max": Segments.max, "cls": Segments.first, "last": Segments.last}
 
@@ -70,6 +73,7 @@ class Embedder:
             if index not in self._backbones:
                 self._backbones[index] = load_backbone(self.source, compute=self._computes[index], frozen=True)
             speed_up(self._backbones[index], self._computes[index], tokens)
+            share_prefixes(self._backbones[index], batcher, self._computes[index], self.layers)
             return partial(pool, self._backbones[index])
 
         def pool(backbone: Backbone, batch: PackedBatch) -> Tensor:
@@ -81,12 +85,25 @@ class Embedder:
             return torch.stack(pooled, dim=1).unflatten(0, (len(batch.rows), -1))
 
         vectors = spread_passes(load, batcher, self._computes, self.source)
+        if not np.isfinite(vectors).all() and self._leave_fp16():
+            vectors = spread_passes(load, batcher, self._computes, self.source)
         if not np.isfinite(vectors).all():
             raise UserError(
                 f"{self.source.name} gives values that are not finite in {self._computes[0].precision}. "
-                "Set embed.precision to bf16 or fp32, or use another backbone."
+                "Its weights may be damaged: download them again, or use another backbone."
             )
-        return list(np.moveaxis(vectors, 2, 0))
+        layers = [layer for layer in self.layers for _ in self.settings.pooling]
+        widths = [self.source.top_width if layer == self.source.depth else None for layer in layers]
+        return [each[..., :width] for each, width in zip(np.moveaxis(vectors, 2, 0), widths, strict=True)]
+
+    def _leave_fp16(self) -> bool:
+        """Cards with no bf16 compute in fp16, which some backbones overflow. Returns whether that could be why."""
+        if all(each.precision != "fp16" for each in self._computes):
+            return False
+        say(f"{self.source.name} overflows in fp16: going on in fp32.", every_process=True)
+        self._computes = [Compute("fp32", each.fast, each.device) for each in self._computes]
+        self.unload()
+        return True
 
     def unload(self) -> None:
         self._backbones.clear()

@@ -1,6 +1,7 @@
 """The device and precision that a job runs on."""
 
 import os
+import re
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,11 +23,28 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if (index := local_rank()) is None else index)
 
 
+def _require_kernels(device: torch.device) -> None:
+    """torch calls a card available even if it was built without code for it, and then fails in the first kernel."""
+    card = torch.cuda.get_device_capability(device)
+    found = [re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", each) for each in torch.cuda.get_arch_list()]
+    built = [(each[1], (int(each[2]), int(each[3]))) for each in found if each]
+    # Machine code serves the later cards of its own generation, and PTX every later card.
+    if built and not any(version <= card and (kind == "compute" or version[0] == card[0]) for kind, version in built):
+        versions = ", ".join(dict.fromkeys(f"{major}.{minor}" for _, (major, minor) in built))
+        raise UserError(
+            f"torch {torch.__version__} cannot run on the {torch.cuda.get_device_name(device)}, whose compute "
+            f"capability is {card[0]}.{card[1]}: it was built for {versions}. Choose another card, install a build of "
+            'torch for this one, or set CUDA_VISIBLE_DEVICES="" to use the CPU.'
+        )
+
+
 class Compute:
     def __init__(self, precision: str = "auto", fast: str = "auto", device: torch.device | None = None) -> None:
         self.device = device or default_device()
         self.fast = fast
         self.on_gpu = self.device.type == "cuda"
+        if self.on_gpu:
+            _require_kernels(self.device)
         self.ampere_or_later = self.on_gpu and torch.cuda.get_device_capability(self.device)[0] >= 8
         if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in _DTYPES:
             precision = os.environ["ACCELERATE_MIXED_PRECISION"]

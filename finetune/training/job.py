@@ -3,15 +3,18 @@
 import numpy as np
 import pandas as pd
 
+from finetune.config.rules import Idle, IdleSetting, refuse_idle
 from finetune.config.training import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.model.adapters import four_bit_options, target_modules
+from finetune.model.backbones.dropout import dropout_keys
 from finetune.model.backbones.packed import Backbone
 from finetune.model.backbones.source import BackboneSource
 from finetune.model.head import Head
 from finetune.model.objective import Objective
 from finetune.model.regressor import make_batcher, new_head, stored_source
+from finetune.runs.identity import stored_run
 from finetune.runs.splits import Split
 from finetune.runtime.device import Compute
 from finetune.runtime.processes import Processes
@@ -28,6 +31,12 @@ class Job:
         self.source = BackboneSource(tables.backbone)
         head = new_head(config, self.source, len(tables.task.outputs))
         check_model(config, self.source, head, self.compute)
+        try:
+            refuse_idle(idle_on_backbone(config, self.source, head), vars(config)["given"])
+        except IdleSetting:
+            # A command that has begun a run must always be able to finish it.
+            if not stored_run("train", config, config.model.backbone, tables.made_from):
+                raise
         self._classes, self._class_count = None, None
         if column := config.loss.arcface.column:
             self._classes, names = pd.factorize(tables.rows[column].replace("", None), sort=True)
@@ -134,9 +143,41 @@ def check_model(config: TrainConfig, source: BackboneSource, head: Head, compute
         if max(head.layers) <= model.freeze_layers:
             raise UserError("The adapter does nothing: pooling.layers reads only layers below it. List a higher one.")
         target_modules(source, config.adapter.modules, model.freeze_layers)
+    if source.quantized and config.adapter.kind not in ("lora", "qlora"):
+        raise UserError(
+            f"The weights of {source.name} are already quantised, so they can neither train nor be quantised again. "
+            "Set adapter=qlora, or name the checkpoint that they were made from."
+        )
+    if config.adapter.kind in ("qlora", "fp8") and any(
+        hasattr(each, "A_log") and hasattr(each, "D") for each in source.skeleton.modules()
+    ):
+        raise UserError(f"The state-space layers of {source.name} cannot read quantised weights. Set adapter=lora.")
+    if model.attention_dropout not in (None, model.dropout) and not dropout_keys(source.config)[0]:
+        raise UserError(
+            f"model.attention_dropout cannot act: {source.name} has no rate of dropout for attention alone. "
+            "Remove it; model.dropout sets every rate that a backbone has."
+        )
     if model.gradient_checkpointing and not source.skeleton.supports_gradient_checkpointing:
         raise UserError(f"{source.name} has no gradient checkpointing. Remove model.gradient_checkpointing.")
     if config.adapter.kind == "qlora":
         four_bit_options(compute)
     if source.is_decoder and type(head.pooling).__name__ == "ClsPooling" and not config.pooling.part:
         raise UserError(f"{source.name} is a decoder: its first token sees none of the text. Use pooling=last.")
+
+
+def idle_on_backbone(config: TrainConfig, source: BackboneSource, head: Head) -> Idle:
+    model = config.model
+    if (model.freeze_layers or model.freeze_embeddings) and max(head.layers) <= model.freeze_layers:
+        for key in ("train.lr", "train.layer_decay"):
+            yield key, True, "when every layer that is read is frozen. Remove it; train.head_lr is the head's rate."
+        yield "model.gradient_checkpointing", model.gradient_checkpointing, "when no layer trains. Remove it."
+    top_alone = 0 < model.freeze_layers == source.depth - 1
+    yield "train.layer_decay", top_alone, "when only the top layer trains, at train.lr. Remove it."
+    if model.dropout:
+        in_attention, elsewhere = dropout_keys(source.config)
+        yield "model.dropout", not (in_attention or elsewhere), f"on {source.name}, which has no dropout. Remove it."
+        yield (
+            "model.dropout",
+            not elsewhere and model.attention_dropout is not None,
+            f"beside model.attention_dropout: {source.name} has dropout only in its attention. Remove one of them.",
+        )

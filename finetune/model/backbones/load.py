@@ -1,20 +1,27 @@
 """Loading a backbone: packed where its family is known to be right that way, and padded otherwise."""
 
+import gc
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel
+from torch.nn import functional
 
 from finetune.console import say
 from finetune.data.batch import PackedBatch
 from finetune.errors import UserError
+from finetune.model.adapters import adaptable_layers, four_bit_options, hold_embeddings_in
 from finetune.model.attention.sequences import Sequences
 from finetune.model.backbones.deberta import Deberta
+from finetune.model.backbones.dropout import set_dropout
 from finetune.model.backbones.packed import Backbone, Bert, DistilBert, PackedBackbone, Rotary
 from finetune.model.backbones.source import BackboneSource
+from finetune.model.fp8 import hold_in_fp8
 from finetune.runtime.device import Compute
 
 FAMILIES: dict[str, type[PackedBackbone]] = {
@@ -28,49 +35,99 @@ FAMILIES: dict[str, type[PackedBackbone]] = {
 def load_backbone(
     source: BackboneSource,
     dropout: float = 0.0,
-    four_bit: bool = False,
+    adapter: str = "none",
     compute: Compute | None = None,
     frozen: bool = False,
     attention_dropout: float | None = None,
 ) -> Backbone:
     """On `compute`'s device (by default the CPU), in evaluation mode.
 
-    Weights are float32. With `frozen`, linear layers are held in the compute precision, to which autocast would
-    round them in every pass.
+    `adapter` is the kind that will be added, which decides how the weights are held. See `WeightTypes`.
     """
     compute = compute or Compute("fp32", device=torch.device("cpu"))
-    config = source.config.__class__.from_dict(source.config.to_dict())
-    for key, value in config.to_dict().items():
-        # Every family has its own names for dropout. Dropping whole layers is another technique.
-        if "drop" in key and isinstance(value, int | float) and not isinstance(value, bool):
-            rate = attention_dropout if "att" in key and attention_dropout is not None else dropout
-            setattr(config, key, 0.0 if "layerdrop" in key or "path" in key else rate)
+    frozen = frozen or adapter != "none"
+    config = deepcopy(source.config)
+    set_dropout(config, dropout, attention_dropout)
+    config.use_cache = False
     if getattr(config, "attention_type", None) == "block_sparse":
         # BigBird's pattern depends on the batch's longest text, and one short batch turns it off for good.
         config.attention_type = "original_full"
-    half = frozen and compute.dtype != torch.float32
-    options: dict[str, Any] = {"dtype": "auto" if half else torch.float32}
+    try:
+        return _checked(_read(source, config, adapter, compute, frozen), source, compute, frozen)
+    except torch.OutOfMemoryError:
+        pass  # The weights that were read are freed only once the exception is gone.
+    gc.collect()
+    torch.cuda.empty_cache()
+    raise UserError(
+        f"The GPU ran out of memory while loading {source.name}. Close other programs that use it, or choose a larger "
+        f"card{'' if adapter == 'qlora' else ', adapter=qlora'} or a smaller backbone. To see what fits a card of "
+        "24 GB, add dry_run=true train.card_gb=24 to `finetune train`."
+    )
+
+
+class WeightTypes(NamedTuple):
+    """The dtypes of weights that are not quantised.
+
+    They are float32. But frozen linear layers are held in the compute precision, to which autocast would round them
+    in every pass, and under an adapter so is any table with a row for each word.
+    """
+
+    source: BackboneSource
+    compute_dtype: torch.dtype
+    frozen: bool
+    adapter: str
+
+    def of(self, module: nn.Module) -> torch.dtype:
+        vocabulary = getattr(self.source.config, "vocab_size", None)
+        words = isinstance(module, nn.Embedding) and module.num_embeddings == vocabulary
+        half = (self.frozen and isinstance(module, nn.Linear)) or (words and self.adapter != "none")
+        return self.compute_dtype if half else torch.float32
+
+    def while_reading(self) -> AbstractContextManager[Any]:
+        """transformers builds a model with empty weights, then reads each in the dtype of the empty one."""
+
+        def retype(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+            if parameter.is_meta and parameter.dtype == torch.float32 != self.of(module):
+                return nn.Parameter(parameter.to(self.of(module)))
+            return None
+
+        return nn.modules.module.register_module_parameter_registration_hook(retype)
+
+
+def _read(source: BackboneSource, config: Any, adapter: str, compute: Compute, frozen: bool) -> Any:
+    """Each weight goes from the file to the device by itself, in the dtype that it keeps there."""
+    types = WeightTypes(source, compute.dtype, frozen, adapter)
+    # Weights to quantise are read as they are stored, and four bits are restored to that dtype in every pass.
+    as_stored = adapter == "fp8" or ((adapter == "qlora" or source.quantized) and compute.dtype != torch.float32)
+    options: dict[str, Any] = {"dtype": "auto" if as_stored else torch.float32}
+    # An export predicts without accelerate, by way of the host's memory.
+    if adapter != "fp8" and find_spec("accelerate"):
+        options["device_map"] = {"": compute.device}
     if getattr(config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # The SDPA path of transformers 5.17 silently drops the cap.
-    if four_bit:
-        from finetune.model.adapters import four_bit_options
-
+    if adapter == "qlora" and not source.quantized:
         options |= four_bit_options(compute)
-    model, report = source.read(AutoModel, "weights", config=config, output_loading_info=True, **options)
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+    with nullcontext() if as_stored else types.while_reading():
+        model, missing = source.read_model(config, **options)
+    if missing := [key for key in missing if not key.startswith("pooler.")]:
         raise UserError(f'The backbone "{source.name}" has no weights for {missing[0]}. Use a complete checkpoint.')
-
-    model.config.use_cache = False
-    backbone = _packed(model, source) or PaddedBackbone(model, source)
+    if adapter == "fp8":
+        hold_in_fp8(adaptable_layers(model, source), compute.device)
     for module in model.modules():
-        dtype = compute.dtype if half and isinstance(module, nn.Linear) else torch.float32
         for parameter in module.parameters(recurse=False):
-            if parameter.is_floating_point():
-                parameter.data = parameter.data.to(compute.device, dtype)
+            if type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.element_size() > 1:
+                parameter.data = parameter.data.to(compute.device, types.of(module))
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Otherwise one evaluation repacks the 4-bit weights, and training afterwards is wrong.
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-    backbone.to(compute.device).eval().requires_grad_(not (frozen or four_bit))
+            module.support_avx512bf16_for_cpu = False
+    if adapter != "none":
+        hold_embeddings_in(model, compute.dtype)
+    return model
+
+
+def _checked(model: Any, source: BackboneSource, compute: Compute, frozen: bool) -> Backbone:
+    backbone = _packed(model, source) or PaddedBackbone(model, source)
+    backbone.to(compute.device).eval().requires_grad_(not (frozen or source.quantized))
     if isinstance(backbone, PackedBackbone) and not _matches_stock(backbone, compute):
         say(f"{source.name} runs padded: its packed states did not match those of transformers.")
         backbone = PaddedBackbone(model, source).eval()
@@ -165,4 +222,13 @@ class PaddedBackbone(Backbone):
             **({"token_type_ids": types} if self._has_types else {}),
         )
         states = (output.last_hidden_state if k == self.source.depth else output.hidden_states[k] for k in layers)
-        return [each[:, : ids.shape[1]].flatten(0, 1) for each in states]
+        return [self._at_width(each[:, : ids.shape[1]].flatten(0, 1)) for each in states]
+
+    def _at_width(self, states: Tensor) -> Tensor:
+        found, width = states.shape[1], self.source.width
+        if found > width:
+            raise UserError(
+                f"{self.source.name} gives {found:,} numbers a token, more than its hidden_size of {width:,}. "
+                "Choose another backbone."
+            )
+        return states if found == width else functional.pad(states, (0, width - found))
