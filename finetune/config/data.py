@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from string import Formatter
 from typing import Any, Literal
 
-from finetune.config.parse import OUTSIDE_IDENTITY, limits
+from finetune.config.parse import AS_TYPED, OUTSIDE_IDENTITY, limits
 
 MetricName = Literal["mcrmse", "rmse", "mae", "pearson", "spearman", "qwk", "log_loss", "accuracy"]
+Quoting = Literal["auto", "on", "off"]
 
 
 @dataclass
@@ -15,23 +16,27 @@ class Data:
 
     train: Any = field(default=None, metadata=OUTSIDE_IDENTITY)
     test: Any = field(default=None, metadata=OUTSIDE_IDENTITY)
-    id: str | None = None
-    text: list[str] = field(default_factory=list)
-    targets: list[str] = field(default_factory=list)
-    features: list[str] = field(default_factory=list)
-    weight: str | None = None
+    id: str | None = field(default=None, metadata=AS_TYPED)
+    text: list[str] = field(default_factory=list, metadata=AS_TYPED)
+    targets: list[str] = field(default_factory=list, metadata=AS_TYPED)
+    features: list[str] = field(default_factory=list, metadata=AS_TYPED)
+    weight: str | None = field(default=None, metadata=AS_TYPED)
     encoding: str = field(default="utf-8", metadata=OUTSIDE_IDENTITY)
-    columns: list[str] | None = field(default=None, metadata=OUTSIDE_IDENTITY)
+    columns: list[str] | None = field(default=None, metadata=OUTSIDE_IDENTITY | AS_TYPED)
+    # In a tab-separated or one-column file: whether quotes wrap a cell (on) or are part of its text (off).
+    quoting: Quoting = field(default="auto", metadata=OUTSIDE_IDENTITY)
     join: Any = field(default=None, metadata=OUTSIDE_IDENTITY)
-    join_on: str | None = None
+    join_on: str | None = field(default=None, metadata=AS_TYPED)
     # Part name -> fixed text with {column} fields, in input order. It stands in for `text`.
-    template: dict[str, str] = field(default_factory=dict)
+    template: dict[str, str] = field(default_factory=dict, metadata=AS_TYPED)
     # Parts in the order that they are cut. Parts not named are cut last, the longest first.
-    cut_order: list[str] = field(default_factory=list)
+    cut_order: list[str] = field(default_factory=list, metadata=AS_TYPED)
     # [regular expression, replacement] pairs, applied in order to the columns' text.
-    replace: list[list[str]] = field(default_factory=list)
-    # Read every line end as \n, and each accent as one character with its letter, however they were stored.
+    replace: list[list[str]] = field(default_factory=list, metadata=AS_TYPED)
+    # The model reads every line end as \n, each accent as one character with its letter, and no space around a text.
     normalize: bool = True
+    # The run format whose rules turn cells into numbers. A run keeps its own.
+    rules: int = field(default=2, metadata=limits(1, 2))
 
     @property
     def id_column(self) -> str:
@@ -47,9 +52,9 @@ class Data:
 @dataclass
 class CrossValidation:
     folds: int = field(default=5, metadata=limits(0))
-    group: str | None = None
+    group: str | None = field(default=None, metadata=AS_TYPED)
     seed: int = field(default=0, metadata=limits(0))
-    column: str | None = None
+    column: str | None = field(default=None, metadata=AS_TYPED)
     from_run: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
     only: list[int] | None = field(default=None, metadata=OUTSIDE_IDENTITY)
     full_fits: int = field(default=0, metadata=limits(0))

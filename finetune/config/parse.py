@@ -110,16 +110,23 @@ def _section(cls: type, mapping: Any, prefix: str, root: type) -> Any:
     values: dict[str, Any] = {collector: others} if collector else {}
     for each in fields(cls):
         if each.name in types and each.name in mapping:
-            values[each.name] = _convert(mapping[each.name], types[each.name], prefix + each.name, root)
+            value = mapping[each.name] if each.metadata.get("as_typed") else _from_home(mapping[each.name])
+            values[each.name] = _convert(value, types[each.name], prefix + each.name, root)
             _check_limits(values[each.name], each, prefix + each.name)
     return cls(**values)
+
+
+def _from_home(value: Any) -> Any:
+    """Paths with `~/` expanded, which only some shells do after `=`."""
+    if isinstance(value, list | tuple):
+        return [_from_home(each) for each in value]
+    is_home = isinstance(value, str | os.PathLike) and str(os.fspath(value)).startswith("~/")
+    return str(user_path(value)) if is_home else value
 
 
 def _convert(value: Any, kind: Any, key: str, root: type) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if isinstance(value, str) and value.startswith("~/"):  # Only some shells expand it after `=`.
-        value = str(user_path(value))
     if kind is Any:
         return [_convert(each, Any, key, root) for each in value] if isinstance(value, list | tuple) else value
     if is_section(kind):
@@ -196,6 +203,9 @@ def limits(low: float | None = None, high: float | None = None, *, above: float 
 
 OUTSIDE_IDENTITY = {"identity": False}
 """Field metadata for a setting that does not change results, so that a run resumes under another value."""
+
+AS_TYPED = {"as_typed": True}
+"""Field metadata for text that is never a path, so that `~/` in it stays."""
 
 OTHER_KEYS = {"other_keys": True}
 """Field metadata for the mapping that collects a section's remaining keys: the arguments of its `_target_`."""

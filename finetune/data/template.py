@@ -1,7 +1,8 @@
 """The named parts of a model's input: fixed text, columns, and replacements in the columns' text."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from string import Formatter
 
@@ -19,6 +20,7 @@ class Part:
     fixed: tuple[str, ...]
     columns: tuple[str, ...]
     replacements: tuple[Replacement, ...]
+    normalize: bool
 
     def pieces(self, cells: Sequence[str]) -> list[str]:
         """The fixed texts at even places, with one row's `cells` between them."""
@@ -28,24 +30,41 @@ class Part:
         return pieces
 
     def versions(self, cell: str) -> list[str]:
-        """A cell as written, then after each replacement."""
-        versions = [cell]
+        """A cell before any replacement, then after each."""
+        versions = [normal_text(cell) if self.normalize else cell]
         for pattern, replacement in self.replacements:
             versions.append(pattern.sub(replacement, versions[-1]))
         return versions
 
     def render(self, cells: Sequence[str]) -> str:
         """The text that the tokenizer reads."""
+        if self.fixed == ("", ""):
+            return self.versions(cells[0])[-1]
         return "".join(self.pieces([self.versions(cell)[-1] for cell in cells]))
+
+
+def evened(text: str) -> str:
+    """With every line end as \\n, and each accent composed with its letter."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text)
+
+
+def normal_text(cell: str) -> str:
+    """A column's text without the differences that people cannot see."""
+    return evened(cell.strip())
 
 
 def input_parts(data: Data) -> list[Part]:
     """The input's parts in order. Raises UserError for a bad template, cut order or replacement."""
-    replacements = tuple(_replacement(pair) for pair in data.replace)
+    even = evened if data.normalize else str  # Settings must match the text that they meet.
+    replacements = tuple(_replacement([even(each) for each in pair]) for pair in data.replace)
     if data.template:
-        parts = [Part(name, *_parse(name, text), replacements) for name, text in data.template.items()]
+        parts = [
+            Part(name, *_parse(name, text, even), replacements, data.normalize) for name, text in data.template.items()
+        ]
     else:
-        parts = [Part(column, ("", ""), (column,), replacements) for column in data.text]
+        parts = [Part(column, ("", ""), (column,), replacements, data.normalize) for column in data.text]
     if not any(part.columns for part in parts):
         raise UserError("The input has no text column. Set data.text, or put a {column} in data.template.")
     for name in data.cut_order:
@@ -59,7 +78,7 @@ def part_number(name: str, parts: Sequence[str], key: str) -> int:
     return parts.index(name)
 
 
-def _parse(name: str, template: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _parse(name: str, template: str, even: Callable[[str], str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     fix = "Write a column as {name}, and a brace that is text as {{ or }}."
     try:
         fields = list(Formatter().parse(template))
@@ -73,7 +92,7 @@ def _parse(name: str, template: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         if column is not None:
             columns.append(column)
             fixed.append("")
-    return tuple(fixed), tuple(columns)
+    return tuple(map(even, fixed)), tuple(columns)
 
 
 def _replacement(pair: Sequence[str]) -> Replacement:

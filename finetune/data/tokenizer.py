@@ -4,17 +4,20 @@ Tokenised texts are remembered by content, to be shared by equal rows, a sweep's
 """
 
 import hashlib
+import re
 import threading
 import uuid
 from collections import OrderedDict
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 
-from finetune.data.offsets import locate, unit_numbers
+from finetune.data.offsets import locate
 from finetune.data.template import Part
 from finetune.errors import UserError
 
@@ -27,6 +30,10 @@ MOST_TEXTS = 100_000
 MOST_BYTES = 256 << 20
 # Texts are read to this many tokens, or a multiple of it, so that runs at different lengths share them.
 REACH = 2048
+
+# A control token in a template's fixed text goes to the tokenizer as a mark, which no user's text can know.
+_MARK = "<" + uuid.uuid4().hex + "{}>"
+_MARKS = re.compile(_MARK.format(r"(\d+)"))
 
 Cells = tuple[str, ...]
 
@@ -81,15 +88,46 @@ class Reader:
         ids = self.read(["\n\n"], MARGIN)[0].ids or [self.stand_in]
         return frame._replace(separator=(ids, [frame.first_type] * len(ids)))
 
-    def read(self, texts: Sequence[str], limit: int, offsets: bool = False) -> list[Tokens]:
-        """Each text's first `limit` tokens, with no special ones. Of a long text, only the start is tokenised."""
+    def mark_controls(self, fixed: str) -> str:
+        """A template's fixed text, in which `read` will take control tokens for what they are."""
+        if not (fixed and self._control):
+            return fixed
+        pattern, numbers = self._spellings
+        return pattern.sub(lambda found: _MARK.format(numbers[found[0]]), fixed)
+
+    @cached_property
+    def _spellings(self) -> tuple[re.Pattern[str], dict[str, int]]:
+        numbers = {self._tokenizer.convert_ids_to_tokens(number): number for number in self._control}
+        return re.compile("|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))), numbers
+
+    @cached_property
+    def _marking(self) -> tuple[Any, dict[int, int]]:
+        """A copy of the backend that has a token for each mark, and the control token that each of those stands for."""
+        if self._backend is None:
+            return None, {~number: number for number in self._control}
+        from tokenizers import AddedToken
+
+        self._reset()
+        backend, added = deepcopy(self._backend), self._backend.get_added_tokens_decoder()
+        backend.encode_special_tokens = True
+        marks = {number: _MARK.format(number) for number in self._control}
+        for number, mark in marks.items():
+            like = added.get(number, AddedToken(mark, normalized=False))
+            backend.add_tokens([AddedToken(mark, lstrip=like.lstrip, rstrip=like.rstrip, normalized=like.normalized)])
+        return backend, {backend.token_to_id(mark): number for number, mark in marks.items()}
+
+    def read(self, texts: Sequence[str], limit: int, offsets: bool = False, marked: bool = False) -> list[Tokens]:
+        """Each text's first `limit` tokens, with no special ones unless `marked`. Only a long text's start is read."""
+        backend, controls = self._marking if marked and texts else (self._backend, {})
         found: dict[int, Tokens] = {}
         waiting, size = list(range(len(texts))), (limit + MARGIN) * CHARACTERS_PER_TOKEN
         while waiting:
             starts = [texts[index][:size] for index in waiting]
-            for index, start, (ids, spans) in zip(waiting, starts, self._split(starts, offsets), strict=True):
+            for index, start, (ids, spans) in zip(waiting, starts, self._split(starts, offsets, backend), strict=True):
                 if not self._control.isdisjoint(ids):
                     ids, spans = self._spell_out(ids, spans)
+                if controls:
+                    ids = [controls.get(each, each) for each in ids]
                 if len(start) == len(texts[index]):
                     found[index] = Tokens(ids[:limit], spans[:limit], len(ids))
                 elif len(ids) >= limit + MARGIN:
@@ -97,22 +135,35 @@ class Reader:
             waiting, size = [index for index in waiting if index not in found], size * 4
         return [found[index] for index in range(len(texts))]
 
-    def _split(self, texts: list[str], offsets: bool) -> list[tuple[list[int], list[tuple[int, int]]]]:
-        if self._backend is None:
+    def _split(self, texts: list[str], offsets: bool, backend: Any) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        if backend is None:
             if offsets:
                 raise UserError(
                     "This backbone's tokenizer does not say where its tokens lie in the text, so it cannot pool over "
                     "words, sentences, paragraphs or spans. Choose another pooling or backbone."
                 )
-            split = self._tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
-            return [(ids, []) for ids in split["input_ids"]]
+            return [(self._split_in_python(text), []) for text in texts]
         self._reset()
         if len(texts) == 1:  # The batch calls wake a thread pool, which costs more than a short text.
-            encodings = [self._backend.encode(texts[0], add_special_tokens=False)]
+            encodings = [backend.encode(texts[0], add_special_tokens=False)]
         else:
-            encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
+            encode = backend.encode_batch if offsets else backend.encode_batch_fast
             encodings = encode(texts, add_special_tokens=False)
         return [(each.ids, each.offsets if offsets else []) for each in encodings]
+
+    def _split_in_python(self, text: str) -> list[int]:
+        ids: list[int] = []
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        pieces = _MARKS.split(text)
+        for place in range(1, len(pieces), 2):
+            token = self._tokenizer.added_tokens_decoder.get(int(pieces[place]))
+            if token and token.lstrip:
+                pieces[place - 1] = pieces[place - 1].rstrip()
+            if token and token.rstrip:
+                pieces[place + 1] = pieces[place + 1].lstrip()
+        for place, piece in enumerate(pieces):
+            ids += [~int(piece)] if place % 2 else self._tokenizer(piece, **options)["input_ids"]
+        return ids
 
     def _reset(self) -> None:
         """Undo what the tokenizer's file or its last caller left set. MiniLM's file cuts and pads to 128 tokens."""
@@ -198,12 +249,15 @@ def read_passages(
 ) -> list[Passage]:
     """One part of each row, with its first `max_length` tokens or more. Equal rows are tokenised once."""
     limit = -(-max_length // REACH) * REACH
+    fixed = tuple(map(reader.mark_controls, part.fixed)) if part.normalize else part.fixed
+    if marked := fixed != part.fixed:
+        part = replace(part, fixed=fixed)
     found: dict[Cells, Passage] = {}
     keys: dict[Cells, bytes] = {}
     distinct = dict.fromkeys(rows)
     if remember:
         replacements = [(pattern.pattern, text) for pattern, text in part.replacements]
-        settings = repr((reader.fingerprint, part.fixed, replacements, limit, arrays))
+        settings = repr((reader.fingerprint, part.fixed, replacements, part.normalize, limit, arrays))
         start = hashlib.sha256(settings.encode())
         for cells in distinct:
             digest = start.copy()
@@ -213,18 +267,10 @@ def read_passages(
             if (passage := CACHE.get(keys[cells])) is not None:
                 found[cells] = passage
     new = [cells for cells in distinct if cells not in found]
-    for cells, tokens in zip(new, reader.read([part.render(each) for each in new], limit, bool(arrays)), strict=True):
-        found[cells] = _passage(part, cells, tokens, arrays)
+    texts = [part.render(cells) for cells in new]
+    for cells, tokens in zip(new, reader.read(texts, limit, bool(arrays), marked), strict=True):
+        fields = locate(part, cells, tokens.offsets, arrays) if arrays else []
+        found[cells] = Passage(np.array([tokens.ids, *fields], dtype=np.int32), tokens.total)
         if remember:
             CACHE.put(keys[cells], found[cells])
     return [found[cells] for cells in rows]
-
-
-def _passage(part: Part, cells: Cells, tokens: Tokens, arrays: Sequence[str]) -> Passage:
-    fields: list[Sequence[int] | np.ndarray] = [tokens.ids]
-    if arrays:
-        spans, last = locate(part, cells, tokens.offsets)
-        original = "".join(part.pieces(cells))
-        for name in arrays:
-            fields += list(spans.T) if name == "span" else [unit_numbers(name, original, last)]
-    return Passage(np.array(fields, dtype=np.int32), tokens.total)

@@ -6,7 +6,7 @@ import pandas as pd
 from finetune.config.data import Data
 from finetune.config.probes import Span
 from finetune.data.encode import Encoded
-from finetune.data.template import input_parts
+from finetune.data.template import evened, input_parts
 from finetune.errors import UserError
 from finetune.tables.cells import first, quoted
 
@@ -30,6 +30,11 @@ def _offsets(rows: pd.DataFrame, data: Data, name: str, span: Span) -> np.ndarra
     if span.text:
         for row, (text, mention, (start, end)) in enumerate(zip(texts, rows[span.text], offsets, strict=True)):
             if text[start:end] != mention:
+                if evened(text)[start:].startswith(evened(mention)):
+                    fix = (
+                        "The offsets would fit if each line end and each accented letter were one character, and here "
+                        "some are two. Save the texts as they were when the offsets were counted."
+                    )
                 raise UserError(
                     f'{_place(rows, data, row, name)} should be {quoted(mention)}, but at "{span.start}" {start} '
                     f"the text has {quoted(text[start:end])}. {fix}"

@@ -18,7 +18,8 @@ MOST_CHARACTERS = 10_000_000
 
 TOO_LONG = f"over the limit of {MOST_CHARACTERS:,} characters for one text. Shorten it, or split it into several rows."
 
-_STRING = pd.StringDtype("pyarrow", np.nan)
+with pd.option_context("future.infer_string", True):  # pandas 2 and 3 name this type differently.
+    _STRING: Any = pd.Series([""]).dtype
 
 
 @dataclass
@@ -94,7 +95,7 @@ def as_text(cell: Any) -> str:
 
 def pandas_strings(cells: Any) -> Any:
     """Arrow's large strings as a pandas column, with no copy."""
-    return pd.arrays.ArrowStringArray(cells, dtype=_STRING)  # type: ignore[call-arg]
+    return _STRING.__from_arrow__(cells)
 
 
 def is_text(column: Any) -> bool:

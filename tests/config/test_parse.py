@@ -107,3 +107,10 @@ def test_an_added_setting_counts_only_once_it_is_changed():
         "mix_up": 0.1,
         "noise": {"steps": 4},
     }
+
+
+def test_the_home_folder_is_expanded_in_paths_only():
+    data = {"train": ["~/a.csv"], "template": {"a": "~/{text}"}, "replace": [["~/", "~/x"]], "targets": "~/day"}
+    found = parse(TrainConfig, {"data": data}).data
+    assert found.train == [str(Path.home() / "a.csv")]
+    assert (found.template, found.replace, found.targets) == (data["template"], data["replace"], ["~/day"])

@@ -1,9 +1,10 @@
 import string
+import unicodedata
 
 import numpy as np
 import pandas as pd
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from finetune.config.data import Data
@@ -71,7 +72,7 @@ def test_a_text_or_a_pair_gives_the_tokenizers_own_ids_and_types(tokenizer, colu
     texts = [list(rows[name]) for name in columns]
     stock = tokenizer(*texts, truncation=True, max_length=max_length)
     whole = np.array([len(ids) for ids in tokenizer(*texts)["input_ids"]])
-    encoded = encode(rows, Data(text=columns), tokenizer, max_length)
+    encoded = encode(rows, Data(text=columns, normalize=False), tokenizer, max_length)
     assert per_row(encoded) == stock["input_ids"]
     zeros = [[0] * len(ids) for ids in stock["input_ids"]]
     assert per_row(encoded, encoded.arrays["type"]) == stock.get("token_type_ids", zeros)
@@ -85,6 +86,50 @@ def test_control_tokens_in_a_text_stay_text(tokenizer):
         inside = encode(rows, TEXT, tokenizer, 64, arrays=arrays).ids[1:-1].tolist()
         assert not {tokenizer.sep_token_id, tokenizer.cls_token_id} & set(inside)
         assert tokenizer.sep_token.lower() in tokenizer.decode(inside).lower().replace(" ", "").replace("#", "")
+
+
+@pytest.mark.parametrize("make", [*MADE.values(), ByT5Tokenizer])
+def test_a_control_token_in_fixed_text_is_one_token_and_in_a_column_stays_text(make):
+    tokenizer = make()
+    tokenizer.add_tokens([AddedToken("[TGT]", lstrip=True, normalized=False, special=True)], special_tokens=True)
+    target, template = tokenizer.convert_tokens_to_ids("[TGT]"), {"all": "the [TGT] {a} [TGT]{b}"}
+    rows = pd.DataFrame({"a": ["idea", "[TGT]", "[TG"], "b": ["weak", "[TGT] a", "T]"]})
+    found = per_row(encode(rows, Data(template=template), tokenizer, 99))
+    assert found[0] == tokenizer("the [TGT] idea [TGT]weak")["input_ids"]
+    assert [ids.count(target) for ids in found] == [2, 2, 2]
+    assert target not in encode(rows, Data(template={"all": "{a}{b}"}), tokenizer, 99).ids
+    assert target not in encode(rows, Data(template=template, normalize=False), tokenizer, 99).ids
+    if make is not ByT5Tokenizer:
+        encoded = encode(rows[:1], Data(template=template), tokenizer, 99, arrays=["span"])
+        assert encoded.arrays["span"][encoded.ids == target].tolist() == [[-1, -1]] * 2
+        assert encoded.arrays["span"].max() == 4
+
+
+def stored_otherwise(text):
+    decomposed = unicodedata.normalize("NFD", text)
+    return [text.replace("\n", "\r\n"), text.replace("\n", "\r"), decomposed, f" \t{decomposed}\u00a0\r\n"]
+
+
+@pytest.mark.parametrize("replace", [[], [["\n\n", " | "], ["e\u0301", "e"]]])
+def test_line_ends_accents_and_outer_spaces_do_not_matter(tokenizer, replace):
+    text = "The café.\n\nTiếng Việt\nshows 한국어. A point"
+    rows, arrays = pd.DataFrame({"a": [text, *stored_otherwise(text)]}), ["word", "sentence", "paragraph"]
+    encoded = encode(rows, Data(text=["a"], replace=replace), tokenizer, 512, arrays=arrays)
+    for values in (encoded.ids, *(encoded.arrays[name] for name in arrays)):
+        assert per_row(encoded, values) == per_row(encoded, values)[:1] * 5
+    assert (
+        per_row(encoded)[0] == tokenizer(text.replace("\n\n", " | ").replace("é", "e") if replace else text).input_ids
+    )
+
+
+def test_spans_count_in_the_text_however_it_is_stored():
+    random, tokenizer = np.random.default_rng(0), byte_level()
+    letters = [*"ab \n\r", "\r\n", "é", "e\u0301", "e\u0302\u0301", "\u1112\u1161\u11ab", "\u212b", "\u0958", "🙂"]
+    texts = ["".join(random.choice(letters, 12)) + "q" + "".join(random.choice(letters, 4)) for _ in range(200)]
+    encoded = encode(pd.DataFrame({"a": texts}), Data(template={"a": "x {a}"}), tokenizer, 512, arrays=["span"])
+    assert "\r" not in tokenizer.decode(encoded.ids)
+    found = encoded.arrays["span"][encoded.ids == tokenizer.convert_tokens_to_ids("q")]
+    assert found.tolist() == [[text.index("q"), text.index("q") + 1] for text in texts]
 
 
 def test_truncation_and_padding_stored_in_a_tokenizer_are_ignored():
@@ -232,9 +277,11 @@ def test_repeated_texts_and_later_runs_are_tokenised_once(tokenised):
 
 def test_the_cache_never_answers_for_other_settings():
     rows, tokenizer = tiny.table(20), tiny.tokenizer()
+    rows["text"] += "\r\nthe"
     for data, words, arrays in [
         (Data(text=["text"]), tokenizer, []),
         (Data(text=["text"]), byte_level(), []),
+        (Data(text=["text"], normalize=False), byte_level(), []),
         (Data(text=["text"]), tokenizer, ["word"]),
         (Data(text=["text"]), tokenizer, ["sentence"]),
         (Data(text=["text"], replace=[["e", "a"]]), tokenizer, []),
