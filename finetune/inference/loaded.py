@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from finetune.config.training import Fast
 from finetune.errors import UserError, is_path
@@ -48,7 +50,8 @@ class LoadedRun(Run):
         data = input_settings(self, join=join, encoding=encoding, columns=columns)
         if isinstance(source, np.ndarray) and source.ndim != 1:
             raise UserError(f"An array of texts must have one dimension, not {source.ndim}. Or pass a DataFrame.")
-        if isinstance(source, list | tuple | np.ndarray | pd.Series):
+        if _is_column(source):
+            source = source if isinstance(source, pd.Series) else _values(source)
             source, data = pd.DataFrame({self._only_column: source}, copy=False), replace(data, id=None)
         elif isinstance(source, str) and not _may_be_a_table(source):
             raise UserError(f'"{source[:80]}" is not a file. To score one text, put it in a list: predict([text]).')
@@ -58,6 +61,15 @@ class LoadedRun(Run):
         if isinstance(source, pd.DataFrame):
             result.index = source.index
         return result
+
+
+def _is_column(source: Any) -> bool:
+    tables = str | bytes | Mapping | pd.DataFrame | pa.Table
+    return isinstance(source, Iterable) and not isinstance(source, tables) and not hasattr(source, "with_format")
+
+
+def _values(column: Any) -> list[Any]:
+    return column.to_pylist() if isinstance(column, pa.Array | pa.ChunkedArray) else list(column)
 
 
 def _may_be_a_table(name: str) -> bool:

@@ -3,10 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
-from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +11,8 @@ import pandas as pd
 from finetune.config.data import Data, listed
 from finetune.config.outputs import PredictConfig
 from finetune.console import say
-from finetune.errors import UserError, user_path
+from finetune.errors import user_path
+from finetune.inference.output_file import OutputFile
 from finetune.inference.predictor import (
     CHUNK_ROWS,
     PredictOptions,
@@ -24,15 +22,11 @@ from finetune.inference.predictor import (
     read_input,
 )
 from finetune.inference.sample_submission import Sample
-from finetune.runs.files import atomic_file, is_run
 from finetune.runs.results import prediction_frame
 from finetune.runs.run import Run
 from finetune.runtime.processes import Processes
-from finetune.tables.header import Wanted
-from finetune.tables.sources import read_pieces, source_name
+from finetune.tables.sources import source_name
 from finetune.tables.writers import writer_for
-
-_RUN_FILES = ("oof.csv", "submission.csv", "rows.parquet", "test.parquet")
 
 
 def predict(config: PredictConfig) -> Path:
@@ -41,12 +35,12 @@ def predict(config: PredictConfig) -> Path:
     run.require_weights()
     write = writer_for(output)
     data = input_settings(run, join=config.join, encoding=config.encoding, columns=config.columns)
-    check_output(output, data, [config.input, config.sample, data.join, run.data.train, run.data.test])
+    OutputFile(output).check([*listed(config.input), config.sample, *listed(data.join)])
     processes = Processes()
     with processes.together():
         job = _Job(config, run, data, processes)
         if processes.is_main:
-            with atomic_file(output) as temporary:
+            with OutputFile(output).replacing({}) as temporary:
                 write(job.frames(), temporary)
         else:
             deque(job.frames(), maxlen=0)
@@ -92,22 +86,3 @@ class _Job:
         if len(rows) == CHUNK_ROWS:
             say(f"Scored {self.written:,} rows.")
         return result
-
-
-def check_output(output: Path, data: Data, sources: list[Any]) -> None:
-    """Refuse a file of a run, one of `sources`, and any other table that has the texts, which predictions never do."""
-    # A working folder with an oof.csv in it is not yet another program's run.
-    in_run = (output.parent / "run.json").exists() or (is_run(output.parent) and not output.parent.samefile("."))
-    if output.name in _RUN_FILES and in_run:
-        raise UserError(f"output={output} is part of a run, which must not change. Choose another name or folder.")
-    if not output.is_file() or not output.stat().st_size:
-        return
-    for source in (each for entry in sources for each in listed(entry)):
-        if isinstance(source, str | PathLike) and Path(source).exists() and output.samefile(source):
-            raise UserError(f"output={output} would overwrite the table {source}. Choose another output.")
-    try:
-        pieces = list(islice(read_pieces(output, Wanted((), data.text_columns), 1), 1))
-    except UserError:  # Such as a training file in another encoding.
-        raise UserError(f"output={output} would overwrite a file that holds no predictions. Choose another.") from None
-    if texts := [name for piece in pieces for name in piece.columns if name != data.id]:
-        raise UserError(f'output={output} would overwrite a table with the texts "{texts[0]}". Choose another output.')

@@ -1,6 +1,7 @@
 """Prediction with a probe: its backbones' embeddings, then its stored heads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,8 @@ from safetensors.numpy import load_file
 
 from finetune.config.parse import parse
 from finetune.config.probes import ProbeConfig
+from finetune.console import say
+from finetune.errors import UserError
 from finetune.inference.predictor import PredictOptions
 from finetune.probes.spans import span_offsets
 from finetune.probes.stored_heads import Arrays, Inputs, apply_head
@@ -68,10 +71,22 @@ class ProbePredictor:
 
         if not self._embedders:
             data, settings, fast = self.config.data, self.config.embed, self.options.fast
-            self._embedders = [Embedder(name, data, settings, fast) for name in self.run.bases()]
+            self._bases = self.run.bases()
+            self._embedders = [Embedder(name, data, settings, fast) for name in self._bases]
         vectors = []
-        for embedder in self._embedders:
-            vectors += embedder.embed(embedder.batcher(rows))
+        for place, name in enumerate(self._bases):
+            embedder = self._embedders[place]
+            batcher = embedder.batcher(rows)
+            try:
+                vectors += embedder.embed(batcher)
+            except UserError as error:
+                if "not finite in fp16" not in str(error):
+                    raise
+                say(f"{name} overflows in fp16, so it predicts in fp32, which is slower.", every_process=True)
+                embedder.unload()
+                wider = replace(self.config.embed, precision="fp32")
+                embedder = self._embedders[place] = Embedder(name, self.config.data, wider, self.options.fast)
+                vectors += embedder.embed(batcher)
             if not self.options.resident:
                 embedder.unload()
         return assemble(vectors, rows, self.config)

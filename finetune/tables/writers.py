@@ -1,5 +1,6 @@
 """Tables written a chunk at a time, as CSV, JSON Lines or Parquet."""
 
+import csv
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -20,9 +21,18 @@ _FORMULA = r"\s*(?:=|[-+@].*[(|!])"
 def write_csv(frame: pd.DataFrame, file: str | Path | IO[str], header: bool = True) -> None:
     """UTF-8, with floats that read back exactly. Text is unchanged, except that a formula gets a leading '."""
     texts = [name for name, kind in frame.dtypes.items() if pd.api.types.is_string_dtype(kind)]
-    frame = frame.assign(**{str(name): _as_text(frame[name].astype("str")) for name in texts})
+    cells = {str(name): _as_text(frame[name].astype("string").fillna("")) for name in texts}
     names = [re.sub(f"(?s)^(?={_FORMULA})", "'", str(name)) for name in frame.columns]
-    frame.to_csv(file, index=False, header=names if header else False, lineterminator="\n", encoding="utf-8")
+    # Before Python 3.13, the csv module leaves a lone \r unquoted, and readers take it for the end of the row.
+    returns = "\r" in "".join(names) or any(each.str.contains("\r", regex=False).any() for each in cells.values())
+    frame.assign(**cells).to_csv(
+        file,
+        index=False,
+        header=names if header else False,
+        lineterminator="\n",
+        encoding="utf-8",
+        quoting=csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL,
+    )
 
 
 def restore(cells: "pd.Series[str]") -> "pd.Series[str]":

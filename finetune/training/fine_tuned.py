@@ -49,6 +49,10 @@ class FineTunedPredictor:
         batcher = make_batcher(rows, self._config, self._source, self._unit, self._length)
         names = [model] if model else self._names
         result = sum(self._apply(name, batcher, len(names)) for name in names) / len(names)
+        if not np.isfinite(result).all() and any(each.precision == "fp16" for each in self._computes):
+            say(f"{self._run} overflows in fp16, so it predicts in fp32, which is slower.", every_process=True)
+            self._computes, self._loaded = computes_for("fp32", self._options.fast), {}
+            return self.predict(rows, model)
         if not np.isfinite(result).all():
             raise UserError(
                 f"{self._run} gave predictions that are not finite. Its weights may be damaged: train it again."

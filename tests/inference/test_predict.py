@@ -1,17 +1,22 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from safetensors.numpy import load_file, save_file
 
 import finetune
 from finetune.errors import UserError
 from finetune.inference import predictor as inputs
+from finetune.runtime.device import Compute
 from finetune.tables.copies import text_keys
 from finetune.training import fine_tuned as network
 from tests import tiny
@@ -100,12 +105,12 @@ def test_chunks_are_written_as_they_come_and_change_nothing(runs, monkeypatch, s
 
 def test_a_fault_late_in_the_input_keeps_the_old_output(runs, monkeypatch, tmp_path):
     monkeypatch.setattr(inputs, "CHUNK_ROWS", 4)
+    old = finetune.predict(runs.train, TEST[:2], output="scores.csv").read_text()
     TEST.assign(id=[*TEST["id"][:-1], ""]).to_csv("new.csv", index=False)
-    Path("scores.csv").write_text("old")
     with pytest.raises(UserError, match="row 12"):
         predicted(runs.train)
-    assert Path("scores.csv").read_text() == "old"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["new.csv", "scores.csv"]
+    assert Path("scores.csv").read_text() == old
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".finetune-outputs", "new.csv", "scores.csv"]
 
 
 def test_no_input_and_no_run_is_overwritten(runs):
@@ -133,6 +138,62 @@ def test_a_table_that_the_run_does_not_name_is_not_overwritten_either(runs):
         Path(output).touch()
         assert finetune.predict(runs.probe, "new.csv", output=output).stat().st_size
         finetune.predict(runs.probe, "new.csv", output=output)
+
+
+def test_labels_with_the_columns_of_predictions_are_not_overwritten(runs):
+    TRAIN[["id", *TARGETS]].to_csv("labels.csv", index=False)
+    predicted(runs.train).assign(score=3.0).to_csv("scores.csv", index=False)
+    for output in map(Path, ("labels.csv", "scores.csv")):
+        before = output.read_bytes()
+        with pytest.raises(UserError, match=r"did not write there, or .* edited"):
+            finetune.predict(runs.train, "new.csv", output=output)
+        assert output.read_bytes() == before
+
+
+def test_an_id_with_a_carriage_return_stays_one_row(runs):
+    ids = ["a\rb", "c\r", *TEST["id"][2:]]
+    assert_same(predicted(runs.train, TEST.assign(id=ids)), runs.train.submission.assign(id=ids))
+
+
+def test_any_column_of_texts_is_scored(runs):
+    from datasets import Dataset
+
+    dataset, texts = Dataset.from_pandas(TEST), TEST["text"]
+    for column in (dataset["text"], dataset.data["text"], iter(texts), texts.array, pd.Index(texts)):
+        assert_same(runs.train.predict(column)[TARGETS], runs.train.submission[TARGETS])
+
+
+def test_an_edited_second_table_is_refused_unless_it_is_named(backbone):
+    TOPICS.to_csv("topics.csv", index=False)
+    shared = {"id": "id", "model": {"backbone": backbone()}, "join": "topics.csv", "join_on": "topic"}
+    probe = finetune.probe(TRAIN, ["text", "task"], "score", out="probe", **shared)
+    loaded, edited = [probe, finetune.blend(probe, out="blend")], TOPICS.assign(task="weak")
+    before = [run.predict(TEST) for run in loaded]
+    edited.to_csv("topics.csv", index=False)
+    for run, old in zip(loaded, before, strict=True):
+        for predict in (run.predict, partial(predicted, run)):
+            with pytest.raises(UserError, match=r"topics\.csv, the second table .* has changed"):
+                predict("new.csv")
+            assert_same(found := predict("new.csv", join="topics.csv"), run.predict(TEST.merge(edited)))
+            assert not np.allclose(found["score"], old["score"])
+
+
+@pytest.mark.parametrize("kind", ["train", "probe"])
+def test_an_overflow_in_fp16_falls_back_to_fp32(backbone, monkeypatch, capsys, kind):
+    weights = Path(shutil.copytree(backbone(), "loud")) / "model.safetensors"
+    loud = {name: each * 1e6 if "0.intermediate" in name else each for name, each in load_file(weights).items()}
+    save_file(loud, weights, {"format": "pt"})
+    quick = ["cv.folds=2", *["train.epochs=1"] * (kind == "train")]
+    run = getattr(finetune, kind)(TRAIN, "text", "score", test=TEST, model={"backbone": "loud"}, overrides=quick)
+
+    def as_on_a_t4(precision, fast):
+        return [Compute("fp16" if precision == "auto" else precision, fast, torch.device("cpu"))]
+
+    for module in ("training.fine_tuned", "probes.embedder"):
+        monkeypatch.setattr(f"finetune.{module}.computes_for", as_on_a_t4)
+    for _ in range(2):
+        np.testing.assert_allclose(run.predict(TEST)["score"], run.submission["score"], rtol=1e-5)
+    assert capsys.readouterr().out.count("overflows in fp16") == 1
 
 
 def test_a_sample_may_share_no_name_with_a_run_of_one_target(backbone):
