@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.data.batch import Batcher, PackedBatch, split_passes
+from finetune.data.batch import Batcher, PackedBatch
 from finetune.errors import UserError
 from finetune.launcher import process_count
 from finetune.model.backbones.source import BackboneSource
@@ -28,9 +28,8 @@ def run_passes(
     function: Callable[[PackedBatch], Tensor], batcher: Batcher, rows: np.ndarray, compute: Compute, budget: int
 ) -> np.ndarray:
     """`function`'s rows for each of `rows`, in that order. There must be at least one."""
-    # Texts of similar length share plain attention calls.
-    order = np.argsort(-batcher.costs[rows], kind="stable")
-    passes = deque(split_passes(rows[order], batcher.costs, budget))
+    order = batcher.order(rows)
+    passes = deque(batcher.passes(rows[order], budget))
     result: np.ndarray | None = None
     held: list[Tensor] = []
     done = size = 0
@@ -45,8 +44,8 @@ def run_passes(
                         f"One text of {batcher.costs[part[0]]:,} tokens does not fit in the GPU's memory. "
                         "Lower the maximum length, or free the GPU."
                     ) from None
-                budget = int(batcher.costs[part].sum()) // 2
-                passes = deque(split_passes(np.concatenate([part, *passes]), batcher.costs, budget))
+                budget = min(budget, int(batcher.costs[part].sum())) // 2
+                passes = deque(batcher.passes(np.concatenate([part, *passes]), budget))
                 continue
             size += held[-1].numel()
             if size >= _HELD or not passes:

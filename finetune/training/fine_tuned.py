@@ -14,6 +14,7 @@ from finetune.console import say
 from finetune.data.batch import Batcher, PackedBatch
 from finetune.errors import UserError
 from finetune.fast.paths import speed_up
+from finetune.fast.sharing import share_prefixes
 from finetune.inference.passes import computes_for, spread_passes
 from finetune.inference.predictor import PredictOptions
 from finetune.model.regressor import Regressor, make_batcher, new_head, stored_source
@@ -62,7 +63,9 @@ class FineTunedPredictor:
     def _apply(self, name: str, batcher: Batcher, models: int) -> np.ndarray:
         def load(index: int, tokens: int) -> Callable[[PackedBatch], Tensor]:
             # One compilation serves all the models, so their tokens together may repay it.
-            predict = self._regressor(name, index, tokens * models).predict
+            regressor = self._regressor(name, index, tokens * models)
+            share_prefixes(regressor.backbone, batcher, self._computes[index], regressor.head.layers)
+            predict = regressor.predict
             # Inference mode trims each operation's overhead, but would compile a GPU's layers a second time.
             return predict if self._computes[index].on_gpu else torch.inference_mode()(predict)
 

@@ -174,7 +174,7 @@ def test_an_edited_second_table_is_refused_unless_it_is_named(backbone):
         for predict in (run.predict, partial(predicted, run)):
             with pytest.raises(UserError, match=r"topics\.csv, the second table .* has changed"):
                 predict("new.csv")
-            assert_same(found := predict("new.csv", join="topics.csv"), run.predict(TEST.merge(edited)))
+            assert_same(found := predict("new.csv", join="topics.csv"), run.predict(TEST, join=edited))
             assert not np.allclose(found["score"], old["score"])
 
 
