@@ -17,6 +17,7 @@ from finetune.config.deciding import deciding_settings
 from finetune.config.parse import to_dict
 from finetune.config.training import TrainConfig
 from finetune.errors import UserError, is_path, user_path
+from finetune.runs.dependents import note_needs
 from finetune.runs.files import (
     atomic_file,
     backbone_fingerprint,
@@ -111,7 +112,10 @@ def start_run(
             write_json(
                 folder / "metrics.json", about | scores | {"complete": False, "selected_on_validation": selected}
             )
-    return Run(folder)
+    run = Run(folder)
+    if not run.combined:  # What a blend needs is known only once its models are written.
+        note_needs(run)
+    return run
 
 
 def _second_tables(join: Any, sources: Iterable[Sequence[Run]]) -> dict[str, str]:
