@@ -83,6 +83,7 @@ class Deberta(PackedBackbone):
         if sequences.fused:
             from finetune.model.attention.fused import fused_attention
 
+            table = attention.pos_dropout(table)
             query, key, value, pos_key, pos_query = in_compute_precision(*_project(attention, hidden, table))
             mixed = fused_attention(query, key, value, pos_key, pos_query, buckets, sequences.bounds, scale)
         else:
