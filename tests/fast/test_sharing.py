@@ -16,6 +16,7 @@ from finetune.runtime.device import Compute
 from tests import tiny
 
 CPU = Compute("fp32", device=torch.device("cpu"))
+DECODERS = [*tiny.DECODERS, "ministral3"]
 RUBRIC = " ".join(tiny.PLAIN)
 
 
@@ -53,11 +54,9 @@ def assert_agree(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS)
+@pytest.mark.parametrize("family", DECODERS)
 def test_states_and_gradients_match_the_plain_path(backbone, monkeypatch, family):
     model, batcher = prepare(backbone(family))
-    if not hasattr(model, "stack"):
-        pytest.skip("this family runs padded")
     plain, shared = plain_and_shared(model, batcher)
     expected, read = results(model, plain), []
     model.layers[0].register_forward_hook(lambda layer, inputs, output: read.append(inputs[0].shape[1]))
@@ -90,23 +89,21 @@ def flash_on_a_cpu(query, key, value, bounds, key_bounds, *_, scale, window_size
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value)
 
 
-@pytest.mark.parametrize("family", [name for name in tiny.DECODERS if name != "gemma2"])
+@pytest.mark.parametrize("family", [name for name in DECODERS if name != "gemma2"])
 def test_the_fused_path_agrees_and_a_layer_is_one_graph_for_any_tree(backbone, monkeypatch, family):
     model, batcher = prepare(backbone(family))
-    if not hasattr(model, "stack"):
-        pytest.skip("this family runs padded")
     choices = [np.arange(10), np.arange(5), np.arange(2, 9)]
     expected = [results(model, batcher.batch(rows, "cpu")) for rows in choices]
     monkeypatch.setattr(standard, "varlen_attn", flash_on_a_cpu)
     model.fused, graphs, counts = True, [], []
     assert share_prefixes(model, batcher, CPU, [3]) == [NAME]
-    if family in ("qwen3", "gemma3"):  # Tracing is slow, and the attention is the same function in all.
+    if family in ("ministral3", "gemma3"):  # Tracing is slow, and the attention is the same function in all.
         torch._dynamo.reset()
         model.call_layer = compile_layer(model.apply_layer, lambda graph, inputs: graphs.append(graph) or graph.forward)
     for rows, plain in zip(choices, expected, strict=True):
         assert_agree(results(model, batcher.batch(rows, "cpu")), plain)
         counts.append(len(graphs))
-    assert set(counts) == {{"qwen3": 1, "gemma3": 2}.get(family, 0)}  # Gemma 3 has two kinds of layer.
+    assert set(counts) == {{"ministral3": 1, "gemma3": 2}.get(family, 0)}  # Gemma 3 has two kinds of layer.
 
 
 def test_a_kernel_that_lines_up_first_tokens_fails_the_self_check(backbone, monkeypatch, capsys):

@@ -132,3 +132,12 @@ def test_texts_share_a_call_where_padding_is_harmless(backbone, family):
 @pytest.mark.parametrize(("family", "limit"), [("bert", 64), ("roberta", 64), ("mpnet", 64), ("deberta-v3", None)])
 def test_position_limit(backbone, family, limit):
     assert BackboneSource(backbone(family)).position_limit == limit
+
+
+def test_ministral_scales_queries_by_position(backbone, tmp_path):
+    source = BackboneSource(backbone("ministral3"))
+    model = AutoModel.from_pretrained(source.name)
+    model.config.rope_parameters |= {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5}
+    model.save_pretrained(tmp_path)
+    source.tokenizer.save_pretrained(tmp_path)
+    compare_with_stock(str(tmp_path))

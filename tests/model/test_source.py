@@ -57,7 +57,7 @@ def test_the_text_model_of_a_multimodal_checkpoint_is_the_backbone(backbone, fam
     whole = AutoModelForImageTextToText.from_pretrained(backbone(family)).model
     ours = assert_matches(backbone(family), whole)
     assert ours.model.state_dict().keys() == whole.language_model.state_dict().keys()
-    assert isinstance(ours, PaddedBackbone) == (family not in ("gemma3-vision", "mistral3-vision"))
+    assert isinstance(ours, PaddedBackbone) == (family not in ("gemma3-vision", "mistral3-vision", "ministral3-vision"))
     assert ours.source.is_decoder
     save_copy(ours.source, tmp_path, half=False)
     assert load_file(tmp_path / "model.safetensors").keys() == ours.model.state_dict().keys()

@@ -19,7 +19,7 @@ from finetune.model.adapters import adaptable_layers, four_bit_options, hold_emb
 from finetune.model.attention.sequences import Sequences
 from finetune.model.backbones.deberta import Deberta
 from finetune.model.backbones.dropout import set_dropout
-from finetune.model.backbones.packed import Backbone, Bert, DistilBert, PackedBackbone, Rotary
+from finetune.model.backbones.packed import Backbone, Bert, DistilBert, Ministral, PackedBackbone, Rotary
 from finetune.model.backbones.source import BackboneSource
 from finetune.model.fp8 import hold_in_fp8
 from finetune.runtime.device import Compute
@@ -28,6 +28,7 @@ FAMILIES: dict[str, type[PackedBackbone]] = {
     **dict.fromkeys(["deberta", "deberta-v2"], Deberta),
     **dict.fromkeys(["bert", "roberta", "xlm-roberta", "electra"], Bert),
     "distilbert": DistilBert,
+    "ministral3": Ministral,
     **dict.fromkeys(["modernbert", "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text"], Rotary),
 }
 

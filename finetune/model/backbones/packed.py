@@ -180,3 +180,16 @@ class Rotary(PackedBackbone):
         if index + 1 < len(self.layers):
             return after
         return self.model.final_norm(after) if hasattr(self.model, "final_norm") else self.model.norm(after)
+
+
+class Ministral(Rotary):
+    """Its layers also scale the queries by position."""
+
+    def shared(self, hidden: Tensor, positions: Tensor) -> list[Any]:
+        # Shaped like the angles, so that the compiler lets its length vary with theirs.
+        return [(*self.model.rotary_emb(hidden, positions[None]), positions[None, :, None])] * len(self.layers)
+
+    @staticmethod
+    def apply_layer(layer: Any, hidden: Tensor, shared: Any, sequences: Sequences) -> Tensor:
+        angles, positions = shared[:2], shared[2].squeeze(2)
+        return layer(hidden[None], position_embeddings=angles, position_ids=positions, sequences=sequences).squeeze(0)
