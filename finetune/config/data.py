@@ -1,5 +1,6 @@
 """Settings for the table and its folds, shared by every command that reads data."""
 
+import unicodedata
 from dataclasses import dataclass, field
 from string import Formatter
 from typing import Any, Literal
@@ -67,3 +68,10 @@ class CrossValidation:
 def listed(source: Any) -> list[Any]:
     """The tables of a setting that takes none, one or several."""
     return list(source) if isinstance(source, list | tuple) else [] if source is None else [source]
+
+
+def evened(text: str) -> str:
+    """With every line end as \\n, and each accent composed with its letter."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text)

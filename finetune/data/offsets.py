@@ -8,7 +8,8 @@ from os.path import commonprefix
 
 import numpy as np
 
-from finetune.data.template import Part, Replacement, evened
+from finetune.config.data import evened
+from finetune.data.template import Part, Replacement
 
 # Where some characters start in a text, those characters, and what they become.
 Edit = tuple[int, str, str]

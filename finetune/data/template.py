@@ -1,12 +1,11 @@
 """The named parts of a model's input: fixed text, columns, and replacements in the columns' text."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from string import Formatter
 
-from finetune.config.data import Data
+from finetune.config.data import Data, evened
 from finetune.errors import UserError, suggest
 
 Replacement = tuple[re.Pattern[str], str]
@@ -41,13 +40,6 @@ class Part:
         if self.fixed == ("", ""):
             return self.versions(cells[0])[-1]
         return "".join(self.pieces([self.versions(cell)[-1] for cell in cells]))
-
-
-def evened(text: str) -> str:
-    """With every line end as \\n, and each accent composed with its letter."""
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text)
 
 
 def normal_text(cell: str) -> str:

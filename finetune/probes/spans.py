@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from finetune.config.data import Data
+from finetune.config.data import Data, evened
 from finetune.config.probes import Span
 from finetune.data.encode import Encoded
-from finetune.data.template import evened, input_parts
+from finetune.data.template import input_parts
 from finetune.errors import UserError
 from finetune.tables.cells import first, quoted
 

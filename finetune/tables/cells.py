@@ -1,7 +1,7 @@
 """A piece of a table, whatever format it came from, and its cells as text."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, time
 from itertools import islice
 from typing import Any
@@ -18,8 +18,12 @@ MOST_CHARACTERS = 10_000_000
 
 TOO_LONG = f"over the limit of {MOST_CHARACTERS:,} characters for one text. Shorten it, or split it into several rows."
 
-with pd.option_context("future.infer_string", True):  # pandas 2 and 3 name this type differently.
-    _STRING: Any = pd.Series([""]).dtype
+# The type that pandas 3 calls str.
+_STRING: Any = (
+    pd.api.types.pandas_dtype("string[pyarrow_numpy]")
+    if pd.__version__.startswith("2.2")
+    else pd.StringDtype("pyarrow", np.nan)
+)
 
 
 @dataclass
@@ -34,6 +38,9 @@ class Piece:
     unit: str = "row"
     # The whole table's length, where its format states it.
     total: int = 0
+    # For each column that holds the codes of named classes, those names in the order of their codes.
+    classes: dict[str, list[str]] = field(default_factory=dict)
+    separator: str | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -67,17 +74,30 @@ class Piece:
             self.columns[name] = pa.array(texts, pa.large_string())
 
     def _nested(self, name: str, row: int) -> UserError:
-        return UserError(f'{self.place(row)}: "{name}" holds a list or an object. It needs one value in each row.')
+        return UserError(
+            f'{self.place(row)}: "{name}" holds a list or an object. It needs one value in each row. Name a field '
+            f'of an object with a dot, as in "{name}.label".'
+        )
 
-    def _checked_text(self, name: str, row: int, cell: Any) -> bytes:
+    def _checked_text(self, name: str, row: int, cell: Any) -> str:
         if isinstance(cell, list | tuple | dict | set | np.ndarray):
             raise self._nested(name, row)
         try:
-            return as_text(cell).encode()
+            # Half an emoji, as is left where a text was cut, cannot be stored. It becomes the replacement character.
+            return as_text(cell).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         except UnicodeError:
-            raise UserError(
-                f'{self.place(row)}: "{name}" holds a broken character, such as half an emoji. Remove it.'
-            ) from None
+            raise UserError(f'{self.place(row)}: "{name}" holds bytes that are not UTF-8 text. Decode them.') from None
+
+
+def with_inner_fields(record: dict[str, Any], depth: int) -> dict[str, Any]:
+    """A record that also has the fields of its objects, down to `depth`, under names such as labels.label."""
+    inner = {
+        f"{outer}.{name}": cell
+        for outer, value in record.items()
+        if depth and isinstance(value, dict)
+        for name, cell in with_inner_fields(value, depth - 1).items()
+    }
+    return inner | record
 
 
 def as_text(cell: Any) -> str:

@@ -1,47 +1,19 @@
-"""CSV, TSV and JSON Lines, read a piece at a time."""
+"""CSV and TSV, read a piece at a time."""
 
-import codecs
 import csv
-import gzip
-import json
-import zlib
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 from finetune.errors import UserError
 from finetune.tables.cells import MOST_CHARACTERS, TOO_LONG, Piece, pieces_of_records, quoted
 from finetune.tables.header import HEADER_ROWS, Wanted
+from finetune.tables.textfile import ENCODING_ADVICE, TableFile
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"
-# Room for several texts at the limit, or for one whose every character JSON has escaped.
-LONGEST_LINE = 12 * MOST_CHARACTERS
-ENCODING_ADVICE = (
-    "Name its encoding: data.encoding=cp1252 for most files saved on Windows, or utf-16 for Excel's Unicode text "
-    "(in predict, the setting is encoding)."
-)
-
-
-def read_lines(path: Path, encoding: str, advice: str = ENCODING_ADVICE) -> Iterator[str]:
-    """The file's lines, each kind of line end read as \\n."""
-    try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding=codec) as file:
-            while line := file.readline(LONGEST_LINE):
-                if len(line) == LONGEST_LINE:
-                    raise UserError(f"{path} has a line that is {TOO_LONG}")
-                yield line
-    except LookupError:
-        raise UserError(f'data.encoding: "{encoding}" is not an encoding. Try utf-8, cp1252 or utf-16.') from None
-    except UnicodeError:
-        raise UserError(f"{path} is not {encoding} text. {advice}") from None
-    except (EOFError, zlib.error):
-        raise UserError(f"{path} is damaged or cut short. Copy it again.") from None
 
 
 @dataclass(frozen=True)
@@ -54,40 +26,32 @@ class Layout:
     spaced: bool
 
 
-def read_delimited(path: Path, wanted: Wanted, size: int) -> Iterator[Piece]:
+def read_delimited(file: TableFile, wanted: Wanted, size: int) -> Iterator[Piece]:
     # The limit is the process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-    layout = find_layout(path, wanted)
+    layout = find_layout(file, wanted)
     advice = (
         "" if any(wanted.fit(layout.header)[:2]) else "If the file has no header, name its columns in data.columns."
     )
     if "\0" in "".join(layout.header):
-        raise UserError(f"{path} is not {wanted.encoding} text. {ENCODING_ADVICE}")
-    places = wanted.locate(str(path), layout.header, advice)
-    yield from pieces_of_records(str(path), layout.header, places, _records(path, wanted.encoding, layout), size)
+        raise UserError(f"{file} is not {wanted.encoding} text. {ENCODING_ADVICE}")
+    places = wanted.locate(str(file), layout.header, advice)
+    for piece in pieces_of_records(str(file), layout.header, places, _Body(file, wanted, layout, places).rows(), size):
+        yield replace(piece, separator=layout.separator)
 
 
-def find_layout(path: Path, wanted: Wanted) -> Layout:
+def find_layout(file: TableFile, wanted: Wanted) -> Layout:
     """The separator and the row that show the most of the wanted names."""
-    lines = list(islice(read_lines(path, wanted.encoding), HEADER_ROWS))
+    lines = list(islice(file.lines(wanted.encoding, even=True), HEADER_ROWS))
     if not any(map(str.strip, lines)):
-        raise UserError(f"{path} is empty. Export it again.")
-    tabs_first = not {".csv"} & {suffix.lower() for suffix in path.suffixes}
-    separators = sorted(SEPARATORS, key=lambda each: each != "\t") if tabs_first else SEPARATORS
+        raise UserError(f"{file} is empty. Export it again.")
+    separators = list(SEPARATORS) if file.kind == ".csv" else sorted(SEPARATORS, key=lambda each: each != "\t")
     layouts = [layout for each in separators if (layout := _layout(lines, each, wanted))]
     if not layouts:
-        raise UserError(f"{path}: the first row is {TOO_LONG}")
+        raise UserError(f"{file}: the first row is {TOO_LONG}")
     best = max(layouts, key=lambda layout: (wanted.fit(layout.header)[:2], _evenness(lines, layout)))
     if wanted.names and not wanted.is_header(best.header):
-        line = next(line for line in lines if line.strip())
-        rows = {each: next(csv.reader(lines[lines.index(line) :], delimiter=each)) for each in separators}
-        if line.count("\t") + 1 == len(wanted.names):
-            rows["\t"] = line.rstrip("\n").split("\t")
-        # The separator that gives as many cells as there are names, with or without the targets.
-        widths = (len(wanted.names), len(wanted.names) - len(wanted.targets))
-        fitting = [each for width in widths for each in separators if len(rows[each]) == width]
-        separator = fitting[0] if fitting else max(separators, key=lambda each: len(rows[each]))
-        best = Layout(separator, 0, 0, wanted.given_names(str(path), rows[separator]), spaced=False)
+        best = _headerless_layout(str(file), lines, separators, wanted)
     return best if len(best.header) > 1 else replace(best, separator=NO_SEPARATOR)
 
 
@@ -111,115 +75,146 @@ def _evenness(lines: list[str], layout: Layout) -> tuple[bool, int]:
     return width > 1, sum(line.count(layout.separator) + 1 >= width for line in lines)
 
 
-def _records(path: Path, encoding: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    literal = layout.separator == "\t" and _quotes_are_text(path, encoding, layout)
-    reader = csv.reader(
-        islice(read_lines(path, encoding), layout.lines, None),
-        delimiter=layout.separator,
-        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        skipinitialspace=layout.spaced,
-        strict=True,
-    )
-    width = len(layout.header)
-    named = max((place + 1 for place, name in enumerate(layout.header) if name.strip()), default=0)
-    number = layout.rows
-    try:
-        for number, row in enumerate(reader, layout.rows + 1):
-            # In a file of one column, "" is an empty text, as against an empty line.
-            if not any(map(str.strip, row)) and not (width == 1 and row == [""]):
-                continue
-            if len(row) != width and (len(row) < named or "".join(row[width:]).strip()):
-                raise UserError(
-                    f"{path}, row {number}: the row that starts {quoted(layout.separator.join(row))} has {len(row)} "
-                    f"cell{'s' * (len(row) > 1)}, but the table has {named} columns. Put quotes around a text that "
-                    "holds the separator or a line break, and delete any notes around the table."
-                )
-            yield number, row
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise UserError(f"{path}, row {number + 1}: a quote is never closed, or a cell is {TOO_LONG}") from None
-        raise UserError(
-            f'{path}, row {number + 1}: a cell opens with a quote (") that does not close at its end. '
-            'Put quotes around the whole cell and double those inside it ("").'
-        ) from None
+def _headerless_layout(table: str, lines: list[str], separators: list[str], wanted: Wanted) -> Layout:
+    """The separator under which the most rows have as many cells as data.columns allows."""
+    names = list(wanted.names or ())
+    allowed = {*range(wanted.fewest_cells(names), len(names) + 1), len(wanted.unlabelled)} - {1}
+
+    def fit(reading: tuple[str, list[list[str]]]) -> tuple[bool, int, bool, int]:
+        widths = [len(row) for row in reading[1]]
+        if widths[0] not in allowed:
+            return False, widths[0] == 1 == len(wanted.unlabelled), False, widths[0]
+        return True, sum(width in allowed for width in widths), widths[0] == len(names), 0
+
+    readings = [(each, list(csv.reader(lines, delimiter=each))) for each in separators]
+    readings.insert(separators.index("\t") + 1, ("\t", [line.rstrip("\n").split("\t") for line in lines]))
+    filled = [(each, [row for row in rows if any(map(str.strip, row))] or [[""]]) for each, rows in readings]
+    separator, rows = max(filled, key=fit)
+    return Layout(separator, 0, 0, wanted.given_names(table, rows), spaced=False)
 
 
-def _quotes_are_text(path: Path, encoding: str, layout: Layout) -> bool:
-    """Many tab-separated files use no quoting: each line is a whole row, and some would not parse as quoted."""
-    unparsed, quotes = False, 0
-    for line in islice(read_lines(path, encoding), layout.lines, None):
-        indented_paragraph = quotes % 2 and line.startswith("\t")
-        if line.strip() and (indented_paragraph or line.count("\t") + 1 < len(layout.header)):
-            return False
-        quotes += line.count('"')
-        if not unparsed and '"' in line:
-            try:
-                next(csv.reader([line], delimiter="\t", strict=True))
-            except csv.Error:
-                unparsed = True
-                if line.count("\t") + 1 > len(layout.header) and not line.endswith("\t\n"):
+class _Body:
+    """The rows under the header."""
+
+    def __init__(self, file: TableFile, wanted: Wanted, layout: Layout, places: dict[str, int]) -> None:
+        self.file, self.wanted, self.layout = file, wanted, layout
+        self.width = len(layout.header)
+        self.named = max((place + 1 for place, name in enumerate(layout.header) if name.strip()), default=0)
+        self.fewest = wanted.fewest_cells(layout.header) if wanted.names else self.named
+        self.required = [places[name] for name in wanted.required] or list(places.values())
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each record, after its number in a spreadsheet."""
+        number, width = self.layout.rows, self.width
+        try:
+            for number, row in enumerate(self._reading(), self.layout.rows + 1):
+                if not any(map(str.strip, row)) and not self._is_record(row):
+                    continue
+                if len(row) != width:
+                    if not self._fits(row):
+                        raise self._misfit(number, row)
+                    row += [""] * (width - len(row))
+                yield number, row
+        except csv.Error as error:
+            place = f"{self.file}, row {number + 1}"
+            if "field limit" in str(error):
+                raise UserError(f"{place}: a quote is never closed, or a cell is {TOO_LONG}") from None
+            raise UserError(
+                f'{place}: a cell opens with a quote (") that does not close at its end. '
+                'Put quotes around the whole cell and double those inside it ("").'
+                + " If the file uses no quoting, set data.quoting=off (in predict, quoting)."
+                * (self.layout.separator == "\t")
+            ) from None
+
+    def _reading(self) -> Iterator[list[str]]:
+        """Commas and semicolons are in any text, so only files that need neither may do without quoting."""
+        quoting = self.wanted.quoting if self.layout.separator in ("\t", NO_SEPARATOR) else "on"
+        if quoting == "auto" and self.layout.separator == NO_SEPARATOR:
+            return self._one_column()
+        return self._split(quotes=self._is_quoted() if quoting == "auto" else quoting == "on")
+
+    def _lines(self) -> Iterator[str]:
+        lines = self.file.lines(self.wanted.encoding, even=self.wanted.even_line_ends)
+        return islice(lines, self.layout.lines, None)
+
+    def _split(self, *, quotes: bool) -> Iterator[list[str]]:
+        return csv.reader(
+            self._lines(),
+            delimiter=self.layout.separator,
+            quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.layout.spaced,
+            strict=True,
+        )
+
+    def _is_quoted(self) -> bool:
+        """Read the file both ways, and take the way that gives a table. Where both do, their rows must be the same."""
+        if not any('"' in line for line in self._lines()):
+            return True
+        with suppress(csv.Error):
+            if all(map(self._fits, self._split(quotes=False))):
+                return self._fits_quoted()
+        return True
+
+    def _fits_quoted(self) -> bool:
+        merged = None
+        try:
+            for number, row in enumerate(self._split(quotes=True), self.layout.rows + 1):
+                if not self._fits(row):
                     return False
-    return unparsed
+                if merged is None and any("\n" in cell or "\r" in cell for cell in row):
+                    merged = number
+        except csv.Error:
+            return False
+        if merged is not None:
+            raise self._two_readings(merged)
+        return True
 
+    def _one_column(self) -> Iterator[list[str]]:
+        """Any line is a valid row here, so each is judged alone: quotes that wrap a whole cell are taken off."""
+        lines, number = self._lines(), self.layout.rows
+        ahead: deque[str] = deque()
 
-def read_json(path: Path, wanted: Wanted, size: int) -> Iterator[Piece]:
-    """JSON Lines, or a file that is one JSON list of records."""
-    table, names = str(path), wanted.columns
-    each_record = replace(wanted, required=(), optional=names)
-    seen: dict[str, None] = {}
-    found: set[str] = set()
-    is_list = next((line.lstrip() for line in _json_lines(path) if line.strip()), "").startswith("[")
-    unit = "record" if is_list else "line"
+        def following(taken: list[str]) -> Iterator[str]:
+            yield taken[0]
+            while line := ahead.popleft() if ahead else next(lines, ""):
+                taken.append(line)
+                yield line
 
-    @lru_cache(maxsize=256)
-    def keys_for(keys: tuple[str, ...]) -> Sequence[str | None]:
-        places = each_record.locate(table, keys)
-        seen.update(dict.fromkeys(keys[:1000] if len(seen) < 1000 else ()))
-        found.update(places)
-        return [keys[places[name]] if name in places else None for name in names]
+        while line := ahead.popleft() if ahead else next(lines, ""):
+            number += 1
+            row = [text] if (text := line.rstrip("\r\n")) else []
+            if line.startswith('"'):
+                taken = [line]
+                try:
+                    row = next(csv.reader(following(taken), delimiter=NO_SEPARATOR, strict=True))
+                except csv.Error as error:
+                    if "field limit" in str(error):
+                        raise
+                    ahead.extendleft(reversed(taken[1:]))
+                else:
+                    if len(taken) > 1 and self.file.kind != ".csv":
+                        raise self._two_readings(number)
+            yield row
 
-    needed = [place for place, name in enumerate(wanted.required) if name not in wanted.targets]
+    def _fits(self, row: list[str]) -> bool:
+        return not "".join(row[self.width :] if len(row) >= self.fewest else row).strip()
 
-    def records() -> Iterator[tuple[int, list[Any]]]:
-        for number, record in _json_list(path) if is_list else _json_records(path):
-            if not isinstance(record, dict):
-                raise UserError(f'{table}, {unit} {number}: each record must be an object, such as {{"text": "..."}}.')
-            keys = keys_for(tuple(record))
-            if None in keys and (missing := [names[place] for place in needed if keys[place] is None]):
-                Wanted(missing).locate(f"{table}, {unit} {number}", list(record))
-            yield number, [record.get(key) for key in keys]
+    def _is_record(self, blank: list[str]) -> bool:
+        """As against an empty line or a spreadsheet's empty row: "" in a file of one column, or a text of spaces."""
+        if self.width == 1:
+            return bool(blank)
+        return len(blank) >= self.fewest and all(place < len(blank) and blank[place] for place in self.required)
 
-    places = {name: place for place, name in enumerate(names)}
-    for piece in pieces_of_records(table, (), places, records(), size, unit):
-        kept = {name: cells for name, cells in piece.columns.items() if name in found or name in wanted.required}
-        yield replace(piece, header=list(seen), columns=kept)
-    if seen:
-        Wanted([name for name in wanted.required if name not in found]).locate(table, list(seen))
+    def _misfit(self, number: int, row: list[str]) -> UserError:
+        return UserError(
+            f"{self.file}, row {number}: the row that starts {quoted(self.layout.separator.join(row))} has {len(row)} "
+            f"cell{'s' * (len(row) > 1)}, but the table has {self.named} columns. Put quotes around a text that "
+            "holds the separator or a line break, and delete any notes around the table."
+        )
 
-
-# Numbers stay as they are written, since an id such as 1.50 is one.
-_decode = json.JSONDecoder(parse_float=str, parse_int=str, strict=False).decode
-
-
-def _json_lines(path: Path) -> Iterator[str]:
-    return read_lines(path, "utf-8", "JSON is always UTF-8: save it so.")
-
-
-def _json_records(path: Path) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(_json_lines(path), 1):
-        if line.strip():
-            yield number, _parse(path, line.rstrip(), number)
-
-
-def _json_list(path: Path) -> Iterator[tuple[int, Any]]:
-    return enumerate(_parse(path, "".join(_json_lines(path)), 1), 1)
-
-
-def _parse(path: Path, text: str, line: int) -> Any:
-    try:
-        return _decode(text)
-    except json.JSONDecodeError as error:
-        problem = f"line {line + error.lineno - 1}: not valid JSON ({error.msg}, at character {error.colno})"
-    except RecursionError:
-        problem = f"line {line}: the JSON is nested too deeply"
-    raise UserError(f"{path}, {problem}. Each line must hold one whole object.")
+    def _two_readings(self, number: int) -> UserError:
+        return UserError(
+            f'{self.file}, row {number}: a cell opens with a quote (") that closes on a later line, so the file can be '
+            "read in two ways. Set data.quoting=off if each line is a row, or data.quoting=on if quoted texts run over "
+            "several lines (in predict, the setting is quoting)."
+        )

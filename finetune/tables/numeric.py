@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,14 +25,21 @@ _NUMBER = re.compile(
 class Numbers:
     """Reads one table's numeric columns, piece by piece, and remembers how each column writes its numbers."""
 
-    def __init__(self) -> None:
+    def __init__(self, rules: int) -> None:
+        self._rules = rules
         # (column, mark, "decimal" or "thousands"), for each use that some cell has left in no doubt.
         self._uses: set[tuple[str, str, str]] = set()
         # Column -> the message for its first cell like 1.234, which was taken to have a decimal point.
         self._assumed: dict[str, str] = {}
+        # Column -> its largest whole number that has no mark.
+        self._whole: dict[str, float] = {}
+        # Columns with a cell like 1.200.
+        self._padded: set[str] = set()
 
     def read(self, piece: Piece, name: str, advice: str) -> np.ndarray:
         """The column as float64, with NaN for an empty cell. `advice` says what to do about a bad one."""
+        if self._rules > 1 and (names := piece.classes.get(name)) and all(map(_is_number, names)):
+            piece = _with_names(piece, name, names)
         column = piece.columns[name]
         if pa.types.is_floating(column.type) or pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
             values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -48,6 +56,16 @@ class Numbers:
                 raise UserError(message)
         return values
 
+    def check(self, piece: Piece) -> None:
+        """Once a piece's columns are read: refuse a cell like 1.200 where only the file's habits say what it is."""
+        points = any(use[1:] == (".", "decimal") for use in self._uses)
+        for name, message in self._assumed.items() if self._rules > 1 else ():
+            # Whoever writes three decimals in 1.200 writes 950 as 950.000. And 950 is nearer to 1234 than to 1.234.
+            beside_whole = self._whole.get(name, 0) >= (1 if name in self._padded else 100)
+            # Semicolons part the cells where the comma is the decimal mark.
+            if (beside_whole or (piece.separator == ";" and not points)) and (name, ".", "decimal") not in self._uses:
+                raise UserError(message)
+
     def _parse(self, piece: Piece, name: str, cells: Any, advice: str) -> np.ndarray:
         either = np.asarray(pc.match_substring_regex(cells, _EITHER))
         plain = np.asarray(pc.match_substring_regex(cells, _PLAIN)) & ~either
@@ -55,6 +73,8 @@ class Numbers:
         values[plain] = np.asarray((easy := cells.filter(plain)).cast(pa.float64()))
         if pc.any(pc.match_substring(easy, ".")).as_py():
             self._uses.add((name, ".", "decimal"))
+        else:
+            self._whole[name] = abs(values[plain]).max(initial=self._whole.get(name, 0))
         doubtful = []
         for row, cell in zip(np.flatnonzero(~plain).tolist(), cells.filter(~plain).to_pylist(), strict=True):
             typed = cell.translate(_TYPED)
@@ -87,12 +107,32 @@ class Numbers:
         decimal, thousands = ((name, mark, use) in self._uses for use in ("decimal", "thousands"))
         if thousands and not decimal:
             return float(cell.replace(mark, ""))
+        if cell.endswith("0"):
+            self._padded.add(name)
         if (mark == "." and name not in self._assumed) or (mark == "," and decimal == thousands):
             message = (
                 f'{piece.place(row)}: "{name}" is "{cell}", which could be {cell.replace(mark, "")} or '
-                f"{cell.replace(mark, '.')}. Save the numbers with a decimal point and no thousands separator."
+                f"{cell.replace(mark, '.')}. Save the numbers with no thousands separator. If it is a decimal, write "
+                f"it as {cell.replace(mark, '.')}0."
             )
             if mark == ",":
                 raise UserError(message)
             self._assumed[name] = message
         return float(cell.replace(",", "."))
+
+
+def _is_number(name: str) -> bool:
+    return any(map(str.isdigit, name)) and bool(_NUMBER.fullmatch(name.strip().translate(_TYPED)))
+
+
+def _with_names(piece: Piece, name: str, names: list[str]) -> Piece:
+    """The piece with a column's class codes as their names. The code -1 is a hidden label."""
+    codes = piece.columns[name]
+    if not pa.types.is_integer(codes.type):  # A program has put other values there, and left the note on classes.
+        return piece
+    if (row := first(pc.greater_equal(codes, len(names)).fill_null(False))) is not None:
+        raise UserError(
+            f'{piece.place(row)}: "{name}" is {codes[row]}, but it is stored as a ClassLabel of {len(names)} classes. '
+            "Correct it, or cast the column to a number."
+        )
+    return replace(piece, columns={name: pa.array(names).take(pc.if_else(pc.less(codes, 0), None, codes))})

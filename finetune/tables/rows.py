@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from finetune.config.data import Data, listed
+from finetune.config.data import Data, evened, listed
 from finetune.config.rules import check_roles
 from finetune.console import say
 from finetune.errors import UserError
@@ -76,7 +76,16 @@ class _Reader:
         check_roles(data, self.columns)
         optional = [name for name in self.targets if labels == "optional" and name not in (*extra, *numeric)]
         self.required = [name for name in self.columns if name not in optional]
-        self.wanted = Wanted(self.required, optional, data.targets, data.columns, data.encoding)
+        self.as_saved = Wanted((), encoding=data.encoding, quoting=data.quoting, even_line_ends=not data.normalize)
+        inputs = [] if labels == "required" else [name for name in (*self.texts, *data.features) if name != data.id]
+        self.wanted = replace(
+            self.as_saved,
+            required=self.required,
+            optional=optional,
+            targets=data.targets,
+            names=data.columns,
+            inputs=inputs,
+        )
         if data.join is not None:
             either = list(dict.fromkeys([*self.columns, str(data.join_on)]))
             self.wanted = replace(self.wanted, required=(), optional=either)
@@ -85,8 +94,8 @@ class _Reader:
     def read(self, source: Any, size: int, *, limited: bool) -> Iterator[tuple[Piece, pd.DataFrame]]:
         count = 0
         for each in listed(source) or [source]:
-            numbers, totals, start = Numbers(), TotalsRow(self.texts), count
-            # A program may ask for the score of an empty text, or of no text. A file like that is a mistake.
+            numbers, totals, start = Numbers(self.data.rules), TotalsRow(self.texts), count
+            # A program may ask for the score of an empty text. In a file, texts that are all empty are worth a word.
             asked = self.labels != "required" and isinstance(each, pd.DataFrame)
             has_text = asked or not self.texts
             pieces = read_pieces(each, self.wanted, size)
@@ -114,7 +123,10 @@ class _Reader:
             if count == start and not (self.labels == "none" and isinstance(each, pd.DataFrame)):
                 raise UserError(f"{source_name(each)} has no rows of data.")
             if not has_text:
-                raise UserError(f'{source_name(each)}: "{self.texts[0]}" is empty in every row. Fill in the texts.')
+                empty = f'{source_name(each)}: "{self.texts[0]}" is empty in every row.'
+                if self.labels == "required":
+                    raise UserError(f"{empty} Fill in the texts.")
+                say(empty)
 
     def _convert(self, piece: Piece, numbers: Numbers, names: Sequence[str]) -> dict[str, Any]:
         columns = {}
@@ -131,6 +143,7 @@ class _Reader:
                 columns[name] = _ids(piece, name)
             else:
                 columns[name] = piece.text(name) if name in self.texts else pc.utf8_trim_whitespace(piece.text(name))
+        numbers.check(piece)
         return columns
 
     def _joined(self, piece: Piece, names: tuple[str, ...]) -> dict[str, Any]:
@@ -148,7 +161,7 @@ class _Reader:
                 both = f"{piece.table}, joined with {table},"
                 raise MissingColumn(both, error.column, [*piece.header, *error.header]) from None
         keys, second = self.second_tables[names]
-        wanted = _keys(piece, key)
+        wanted = self._keys(piece, key)
         places = keys.get_indexer(wanted)
         if (row := first(places < 0)) is not None:
             raise UserError(
@@ -157,15 +170,19 @@ class _Reader:
             )
         return {name: second[name].array.take(places) for name in names}
 
+    def _keys(self, piece: Piece, name: str) -> pd.Index:
+        keys = pc.utf8_trim_whitespace(piece.text(name)).to_pylist()
+        return pd.Index(list(map(evened, keys)) if self.data.normalize else keys, dtype=object)
+
     def _second_table(self, key: str, names: Sequence[str]) -> tuple[pd.Index, pd.DataFrame]:
-        wanted = Wanted([key, *names], encoding=self.data.encoding)
+        wanted = replace(self.as_saved, required=[key, *names])
         frames, keys, places = [], [], []
         for source in listed(self.data.join):
-            numbers = Numbers()
+            numbers = Numbers(self.data.rules)
             for piece in _held(read_pieces(source, wanted, _PIECE_ROWS), 0):
                 columns = self._convert(piece, numbers, names)
                 frames.append(pd.DataFrame({name: _for_pandas(cells) for name, cells in columns.items()}))
-                keys.append(_keys(piece, key))
+                keys.append(self._keys(piece, key))
                 places.append(piece)
         if not frames:
             raise UserError(f"{source_name(self.data.join)} has no rows of data.")
@@ -203,10 +220,6 @@ def _ids(piece: Piece, name: str) -> Any:
     if first(pc.starts_with(ids, "'")) is None:
         return ids
     return pa.array(restore(pd.Series(_for_pandas(ids))).tolist(), pa.large_string())
-
-
-def _keys(piece: Piece, name: str) -> pd.Index:
-    return pd.Index(pc.utf8_trim_whitespace(piece.text(name)).to_pylist(), dtype=object)
 
 
 def check_repeats(values: "pd.Series[str]", pieces: Sequence[Piece], name: str, advice: str) -> None:

@@ -21,7 +21,7 @@ def read_workbook(path: Path, sheet: str | None, wanted: Wanted, size: int) -> I
         if sheet is not None and sheet not in sheets:
             raise UserError(f'{path} has no sheet "{sheet}". {suggest(sheet, sheets)}')
         tops = {
-            title: list(islice(_rows(path, each), HEADER_ROWS))
+            title: list(islice(_rows(path, each, even=True), HEADER_ROWS))
             for title, each in sheets.items()
             if sheet in (None, title)
         }
@@ -30,8 +30,8 @@ def read_workbook(path: Path, sheet: str | None, wanted: Wanted, size: int) -> I
         places = wanted.locate(table, header)
         records = (
             (number, row + [""] * (len(header) - len(row)))
-            for number, row in islice(enumerate(_rows(path, sheets[title]), 1), start, None)
-            if row
+            for number, row in islice(enumerate(_rows(path, sheets[title], wanted.even_line_ends), 1), start, None)
+            if any(map(str.strip, row)) or (row and all("".join(row[at : at + 1]) for at in places.values()))
         )
         gaps = False
         for piece in pieces_of_records(table, header, places, records, size):
@@ -71,13 +71,14 @@ def _unreadable(path: Path) -> UserError:
     return UserError(f"{path} is damaged, has a password or is not a workbook. Save it again as .xlsx or as CSV.")
 
 
-def _rows(path: Path, sheet: Any) -> Iterator[list[str]]:
-    """Every row as text, without the empty cells at its end."""
+def _rows(path: Path, sheet: Any, even: bool) -> Iterator[list[str]]:
+    """Every row as text, without the empty cells at its end. With `even`, line ends are \\n."""
     sheet.reset_dimensions()  # Some programs state too small a size, and rows would be dropped.
     try:
         for cells in sheet.iter_rows():
-            row = [_shown(cell) for cell in cells]
-            while row and not row[-1].strip():
+            row = [_shown(cell).replace("\r\n", "\n") if even else _shown(cell) for cell in cells]
+            has_words = any(map(str.strip, row))  # If not, a text of spaces is all that shows a record.
+            while row and not (row[-1].strip() if has_words else row[-1]):
                 row.pop()
             yield row
     except (BadZipFile, ValueError, ParseError):
@@ -90,7 +91,7 @@ def _shown(cell: Any) -> str:
         return ""
     if isinstance(value, str):
         # A workbook stores control characters, such as a carriage return, as _x000D_.
-        return re.sub(r"_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value).replace("\r\n", "\n")
+        return re.sub(r"_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)
     text = as_text(value)
     # The number 7 with the format 000 is the id 007.
     return text.zfill(len(cell.number_format)) if text.isdigit() and not cell.number_format.strip("0") else text
@@ -110,5 +111,5 @@ def _find_header(path: Path, tops: dict[str, list[list[str]]], wanted: Wanted) -
             f'{path}: the sheets "{best[0]}" and "{best[1]}" could both be meant. Name one, as in "{path}#{best[0]}".'
         )
     if wanted.names and not wanted.is_header(header):
-        return title, 0, wanted.given_names(str(path), max(tops[title], key=len))
+        return title, 0, wanted.given_names(str(path), [max(tops[title], key=len)])
     return title, rows[title] + 1, header

@@ -4,7 +4,7 @@ import pytest
 
 from finetune.config.data import Data
 from finetune.errors import UserError
-from finetune.tables.rows import stream_rows
+from finetune.tables.rows import load_rows, stream_rows
 
 
 def read(chunk_rows=100, **columns):
@@ -49,6 +49,28 @@ def test_floats_are_read_exactly():
 def test_a_mark_that_could_be_either_is_refused(columns, chunk_rows):
     with pytest.raises(UserError, match=r'position 1: "y" is "1.234", which could be 1234 or 1\.234'):
         read(chunk_rows, **columns)
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "values"),
+    [
+        (";", ["950", "1.200", "12.500"], None),
+        (",", ["950", "1.234", "12.567"], None),
+        ("\t", ["7", "1.200"], None),
+        (";", ["1.200", "12.500"], None),
+        (";", ["950", "1.2000", "12.500"], [950, 1.2, 12.5]),
+        (",", ["5.000", "3.800"], [5, 3.8]),
+        (",", ["3", "3.333", "2.667"], [3, 3.333, 2.667]),
+    ],
+)
+def test_a_point_that_may_mark_thousands_is_refused(tmp_path, separator, cells, values):
+    (file := tmp_path / "a.csv").write_text("".join(f"text{separator}{cell}\n" for cell in ["price", *cells]))
+    data = Data(text=["text"], targets=["price"])
+    if values:
+        assert load_rows(file, data, labels="required")["price"].tolist() == values
+    else:
+        with pytest.raises(UserError, match=r'row \d: "price" is "1.2\d\d", which could be 12\d\d or'):
+            load_rows(file, data, labels="required")
 
 
 def test_a_stream_stops_when_later_rows_show_that_points_marked_thousands():

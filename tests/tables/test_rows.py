@@ -62,6 +62,11 @@ def test_an_input_that_holds_the_joined_columns_needs_no_second_table():
     assert rows.iloc[0].tolist() == ["0", "a", "new", 7]
 
 
+def test_keys_join_however_their_accents_are_stored():
+    data = replace(JOINED, join=PROMPTS.assign(key=["e\u0301", "p1", "p3"]))
+    assert load_rows(ESSAYS.assign(key="é"), data, labels="required")["title"].tolist() == ["two"] * 3
+
+
 def test_files_join_on_keys_however_they_are_typed(tmp_path):
     (tmp_path / "main.csv").write_text("Essays\n\nText;Key;y\na;2;1\nb;1;2\n")
     data = replace(JOINED, join=PROMPTS.assign(key=[2.0, 1.0, 3.0]))

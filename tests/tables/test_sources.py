@@ -1,20 +1,24 @@
 """Every format, and files as people save them, through `load_rows`."""
 
+import bz2
 import csv
 import gzip
+import io
 import json
+import lzma
 import tracemalloc
+import zipfile
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from openpyxl import Workbook
 
 from finetune.config.data import Data
 from finetune.errors import UserError
-from finetune.tables import cells, rows
-from finetune.tables import delimited as textfiles
+from finetune.tables import cells, rows, textfile
 from finetune.tables.rows import load_rows, stream_rows
 
 DATA = Data(id="id", text=["my text"], targets=["score"])
@@ -50,10 +54,17 @@ def workbook(path, **sheets):
     return path
 
 
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, file in files.items():
+            archive.writestr(zipfile.ZipInfo(name), file)
+    return content.getvalue()
+
+
 SAVED = {
     "plain.csv": CSV,
-    "windows.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
-    "old mac.csv": CSV.replace("\n", "\r"),
+    "windows.CSV": "\ufeff" + CLEAN.to_csv(index=False, lineterminator="\r\n"),
+    "old mac.csv": CLEAN.to_csv(index=False, lineterminator="\r", quoting=csv.QUOTE_NONNUMERIC),
     "semicolons.csv": CLEAN.to_csv(index=False, sep=";", decimal=","),
     "tabs.csv": CLEAN.to_csv(index=False, sep="\t"),
     "tabs.tsv": CLEAN.to_csv(index=False, sep="\t"),
@@ -66,6 +77,12 @@ SAVED = {
     "empty rows.csv": CSV.replace("-5,", ",,\n  \n\n-5,") + ",,\n,,",
     "last separator.csv": CLEAN.assign(**{"": ""}).to_csv(index=False),
     "packed.csv.gz": gzip.compress(CSV.encode()),
+    "packed.csv.bz2": bz2.compress(CSV.encode()),
+    "packed.csv.xz": lzma.compress(CSV.encode()),
+    "packed.csv.zst": pa.compress(CSV.encode(), "zstd", asbytes=True),
+    "packed.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "from a mac.zip": zipped({"data/": "", "data/a.csv": CSV, "__MACOSX/data/._a.csv": "x"}),
+    "parquet.zip": zipped({"a.parquet": CLEAN.to_parquet()}),
     "lines.jsonl": "\ufeff" + JSONL.replace(', "score": null', "") + "\n",
     "list.json": json.dumps(RECORDS, indent=2),
     "columns.parquet": CLEAN.astype({"id": "category"}).to_parquet(row_group_size=3),
@@ -84,9 +101,9 @@ def test_a_file_as_it_was_saved_gives_the_clean_rows(load, tmp_path, name):
 def test_any_text_survives_a_csv_writer(load, separator):
     random = np.random.default_rng(0)
     for _ in range(60):
-        texts = ["x" + "".join(random.choice([*'a ,;\t\n"|\\'], random.integers(6)))[::-1] for _ in range(3)]
+        texts = ["x" + "".join(random.choice([*'a ,;\t\n"|\\', "\r\n"], random.integers(6)))[::-1] for _ in range(3)]
         frame = pd.DataFrame({"id": list("abc"), "my text": [text[::-1] for text in texts], "score": 1.0})
-        pd.testing.assert_frame_equal(load(frame.to_csv(index=False, sep=separator)), frame)
+        pd.testing.assert_frame_equal(load(frame.to_csv(index=False, sep=separator, lineterminator="\r\n")), frame)
 
 
 def test_data_frames_and_data_sets_read_like_files(tmp_path):
@@ -107,8 +124,34 @@ def test_a_hub_name_says_config_and_split(monkeypatch):
     splits = {("owner/name", "small", "dev"): datasets.Dataset.from_pandas(CLEAN)}
     monkeypatch.setattr(datasets, "load_dataset", lambda *names, split: splits[(*names, split)])
     pd.testing.assert_frame_equal(load_rows("hf://owner/name:small:dev", DATA, labels="required"), CLEAN)
+    splits["name", "train[:10%]+dev[1:3]"] = splits["owner/name", "small", "dev"]
+    pd.testing.assert_frame_equal(load_rows("hf://name:train[:10%]+dev[1:3]", DATA, labels="required"), CLEAN)
     with pytest.raises(UserError, match="hf://name:split"):
         load_rows("hf://owner/name", DATA, labels="required")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("name/a.csv", ("name", "a.csv", None)),
+        ("owner/name/data/a.csv", ("owner/name", "data/a.csv", None)),
+        ("owner/name@v2/a.csv", ("owner/name", "a.csv", "v2")),
+        ("owner/name@refs/pr/3/a.csv", ("owner/name", "a.csv", "refs/pr/3")),
+    ],
+)
+def test_a_file_on_the_hub_is_read_like_any_other(monkeypatch, tmp_path, source, expected):
+    import huggingface_hub
+
+    def download(name, file, *, repo_type, revision):
+        if (repo_type, name, file, revision) != ("dataset", *expected):
+            raise huggingface_hub.errors.LocalEntryNotFoundError("No such file.")
+        (tmp_path / "a.csv").write_text(SAVED["semicolons.csv"])
+        return str(tmp_path / "a.csv")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    pd.testing.assert_frame_equal(load_rows(f"hf://datasets/{source}", DATA, labels="required"), CLEAN)
+    with pytest.raises(UserError, match=r"other\.csv cannot be loaded: No such file"):
+        load_rows("hf://datasets/owner/name/other.csv", DATA, labels="required")
 
 
 def test_typed_cells_become_the_text_that_the_user_sees(load):
@@ -119,7 +162,7 @@ def test_typed_cells_become_the_text_that_the_user_sees(load):
 
 
 @pytest.mark.parametrize(
-    "texts", [['"  opens', "plain", "also plain"], ['"opens', "plain", 'closes"'], ['"a" b', "c", '"d"']]
+    "texts", [['"  opens', "plain", "also plain"], ['"opens', '"too', 'closes"'], ['"a" b', "c", '"d"']]
 )
 @pytest.mark.parametrize("header", ["", "id\tscore\tmy text\n"])
 def test_quotes_in_an_unquoted_tab_separated_file_swallow_nothing(load, texts, header):
@@ -127,9 +170,95 @@ def test_quotes_in_an_unquoted_tab_separated_file_swallow_nothing(load, texts, h
     assert load(content, "a.txt", columns=["id", "score", "my text"])["my text"].tolist() == texts
 
 
-def test_indented_paragraphs_in_a_quoted_tab_separated_file_are_not_rows(load):
-    rows = load('score\tmy text\n1\t"one\n\ttwo"\n2\tthree\n', "a.tsv", id=None)
-    assert rows["my text"].tolist() == ["one\n\ttwo", "three"]
+def test_a_file_that_reads_both_ways_is_refused_until_quoting_is_set(load):
+    texts = ['"Well, he began.', "Nobody rated this.", "Fine.", 'So he ended."']
+    content = "score\tmy text\n1\t{}\n\t{}\n3\t{}\n4\t{}\n".format(*texts)
+    assert load(content.replace('ended."', "ended."), "a.tsv", id=None)["my text"][0] == texts[0]
+    with pytest.raises(UserError, match=r"a\.tsv, row 2: .*two ways.*data\.quoting=off"):
+        load(content, "a.tsv", id=None)
+    assert load(content, "a.tsv", id=None, quoting="off")["my text"].tolist() == texts
+    indented = 'score\tmy text\n1\t"one\n\ttwo"\n2\tthree\n'
+    assert load(indented, "a.tsv", id=None, quoting="on")["my text"].tolist() == ["one\n\ttwo", "three"]
+    with pytest.raises(UserError, match=r"a\.txt, row 2: .*two ways"):
+        load("\n".join(["my text", *texts]), "a.txt", labels="none", id=None)
+
+
+def test_line_ends_inside_a_cell_are_kept_so_that_ids_and_offsets_hold(load):
+    content = 'id,my text,score\r\n"a\rb","one\r\ntwo",1\r\n"c\r\n",x,2\r\n'
+    assert load(content).to_numpy().tolist() == [["a\rb", "one\r\ntwo", 1], ["c\r\n", "x", 2]]
+    assert load(content, normalize=False)["my text"][0] == "one\ntwo"
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "texts"),
+    [
+        ('my text\na\n" "\n \nb\n', {}, ["a", " ", " ", "b"]),
+        ("my text,note\na,\n ,\n,\nb,\n", {}, ["a", " ", "b"]),
+        (",my text\nr1,a\nr2,b\nr3,My Text\nr4,c\n", {}, ["a", "b", "My Text", "c"]),
+        (",my text\nr1,my text\nr2,b\n", {}, ["my text", "b"]),
+        ("my text,\na,r1\nMy text,r2\nb,r3\n", {}, ["a", "My text", "b"]),
+        ("my text\na\nwell, my text\nb\n", {}, ["a", "well, my text", "b"]),
+        ("r1,a\nr2,My text\nr3,b\n", {"columns": ["key", "my text"]}, ["a", "My text", "b"]),
+        ("My text,\nSpring 2020,\n\nmy text,note\na,x\n", {}, ["a"]),
+        ('my text\n"Great" movie\n"Opens\n"a\nb"\n"End', {}, ['"Great" movie', '"Opens', "a\nb", '"End']),
+    ],
+)
+def test_every_record_gives_one_row(load, content, settings, texts):
+    assert load(content, labels="none", id=None, **settings)["my text"].tolist() == texts
+
+
+def test_a_text_of_spaces_in_a_workbook_is_a_row(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", only=[["my text"], ["a"], [" "], [], ["b"]])
+    assert load_rows(path, replace(DATA, id=None), labels="none")["my text"].tolist() == ["a", " ", "b"]
+
+
+@pytest.mark.parametrize("labels", ["required", "none"])
+@pytest.mark.parametrize("header", ["", "id\tscore\tmy text\tnote\n"])
+def test_rows_may_leave_off_their_last_fields_when_the_columns_are_named(load, labels, header):
+    content, names = header + "a\t1\tx, y, z, w\nb\t2\tv\tsure\nc\t3\tu\n", ["id", "score", "my text", "note"]
+    assert load(content, "a.txt", labels, columns=names)["my text"].tolist() == ["x, y, z, w", "v", "u"]
+    with pytest.raises(UserError, match="has 2 cells"):
+        load(content + "d\t4\n", "a.txt", labels, columns=names)
+
+
+def test_a_dot_names_a_field_inside_an_object(load):
+    import datasets
+
+    records = [{"a.b": "x", "labels": {"label": 1.5, "more": {"n": 2}}}, {"a.b": "y", "labels": None}]
+    data = Data(text=["a.b"], targets=["labels.label", "labels.more.n"])
+    expected = pd.DataFrame(
+        {"id": ["0", "1"], "a.b": ["x", "y"], "labels.label": [1.5, None], "labels.more.n": [2, None]}
+    )
+    frame, dataset = pd.DataFrame(records), datasets.Dataset.from_list(records)
+    found = [load_rows(each, data, labels="required") for each in (frame, dataset, dataset.to_iterable_dataset())]
+    for name, content in {"a.json": json.dumps(records), "a.parquet": frame.to_parquet()}.items():
+        found.append(load(content, name, id=None, text=data.text, targets=data.targets))
+    for each in found:
+        pd.testing.assert_frame_equal(each, expected)
+
+
+def test_classes_that_are_named_by_numbers_are_those_numbers(tmp_path):
+    import datasets
+
+    def scores(source, **settings):
+        return load_rows(source, Data(text=["text"], targets=["y"], **settings), labels="required")["y"].tolist()
+
+    names = ["1", "10", "2", "5"]
+    coded = datasets.Dataset.from_dict({"text": list("abcde"), "y": [0, 2, 3, 1, -1]})
+    dataset = coded.cast_column("y", datasets.ClassLabel(names=names))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    frame = coded.to_pandas().assign(y=pd.Categorical.from_codes(list(coded["y"]), names))
+    for source in (dataset, tmp_path / "a.parquet", frame):
+        np.testing.assert_array_equal(scores(source), [1, 2, 5, 10, np.nan])
+    assert scores(coded.cast_column("y", datasets.ClassLabel(names=["1", "b", "c", "d"]))) == [0, 2, 3, 1, -1]
+    assert scores(dataset, rules=1) == [0, 2, 3, 1, -1]
+
+
+def test_a_file_in_a_zip_is_named_after_a_hash(tmp_path):
+    (tmp_path / "a.zip").write_bytes(zipped({"data/train.csv": CSV, "test.csv": "x"}))
+    pd.testing.assert_frame_equal(load_rows(f"{tmp_path}/a.zip#data/train.csv", DATA, labels="required"), CLEAN)
+    with pytest.raises(UserError, match=r'Did you mean "test\.csv"'):
+        load_rows(f"{tmp_path}/a.zip#tests.csv", DATA, labels="required")
 
 
 def test_a_file_with_no_header_may_lack_the_targets_when_predicted(load):
@@ -156,7 +285,7 @@ def test_a_workbook_is_read_from_the_sheet_and_row_with_the_columns(tmp_path):
     table = [["Essays"], [], [None, "my text", None, "Ratings"], [None, "ID", "My text", "score"], [None, 7, "a", 1.5]]
     table += [[], [None, "008", "b_x000D_\nc", "2,5"], [None, 9.0, None, None]]
     path = workbook(tmp_path / "a.xlsx", notes=[["id", "my text"], [1, "x"]], ratings=table)
-    expected = pd.DataFrame({"id": ["7", "008", "9"], "my text": ["a", "b\nc", ""], "score": [1.5, 2.5, np.nan]})
+    expected = pd.DataFrame({"id": ["7", "008", "9"], "my text": ["a", "b\r\nc", ""], "score": [1.5, 2.5, np.nan]})
     pd.testing.assert_frame_equal(load_rows(path, DATA, labels="required"), expected)
     with pytest.raises(UserError, match=r'"notes" and "ratings".*a\.xlsx#notes'):
         load_rows(path, DATA, labels="optional")
@@ -207,7 +336,9 @@ LINE = '{"id": 1, "my text": "a", "score": 1}\n'
         ("a.jsonl", LINE + '{"id": 2, "text": "b"}', 'line 2 has no column "my text"'),
         ("a.jsonl", LINE.replace("score", "scores"), 'no column "score". Did you mean "scores"'),
         ("a.jsonl", LINE.replace('"a"', '["a"]'), 'line 1: "my text" holds a list'),
-        ("a.jsonl", LINE.replace('"a"', '"\\ud83d"'), 'line 1: "my text" holds a broken character'),
+        ("a.csv.zst", SAVED["packed.csv.zst"][:-20], "Truncated"),
+        ("a.zip", SAVED["parquet.zip"][:-20], "cut short"),
+        ("a.zip", zipped({"a.csv": CSV, "b.csv": CSV}), "several files.*a.zip#a.csv"),
         ("a.parquet", CSV, "not a Parquet file"),
         ("a.xlsx", CSV, "not a workbook"),
         ("a.xls", CSV, r"\.xls files are not read"),
@@ -219,9 +350,28 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(load, name, content, mes
         load(content, name)
 
 
-def test_a_file_to_predict_needs_some_text(load):
-    with pytest.raises(UserError, match='"my text" is empty in every row'):
-        load("id,my text\n1,\n2, \n", labels="none")
+@pytest.mark.parametrize("labels", ["optional", "none"])
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", "id,my text\n1,\n2, \n", ["", " "]),
+        ("a.jsonl", '{"id": 1}\n{"id": 2, "my text": "a"}\n{"id": 3, "my text": null}', ["", "a", ""]),
+        ("a.jsonl", '{"id": 1, "my text": "cut \\ud83d"}', ["cut \ufffd"]),
+        ("a.csv", b"id,my text\n1,cut \xf0\x9f\x99\n2,\xed\xa0\xbd too", ["cut \ufffd", "\ufffd too"]),
+    ],
+)
+def test_nothing_in_a_test_sets_texts_stops_it_being_read(load, labels, name, content, texts):
+    assert load(content, name, labels)["my text"].tolist() == texts
+
+
+def test_a_text_that_no_record_has_is_a_wrong_name(load):
+    with pytest.raises(UserError, match=r'no column "my text". Did you mean "my txt"'):
+        load('{"id": 1, "my txt": "a"}', "a.jsonl", "none")
+
+
+def test_half_an_emoji_in_a_frame_is_replaced():
+    frame = pd.DataFrame({"id": ["a", "b"], "my text": pd.Series(["\ud83d!", "\ud83d\ude42"], dtype=object)})
+    assert load_rows(frame, DATA, labels="none")["my text"].tolist() == ["\ufffd!", "🙂"]
 
 
 def test_a_source_that_is_no_file_is_refused(tmp_path):
@@ -239,7 +389,7 @@ def test_a_long_text_is_read_and_one_past_the_limit_is_refused(load, monkeypatch
         load_rows(huge, DATA, labels="none")
     with pytest.raises(UserError, match=r"row 3: .*10,000,000 characters"):
         load(HEAD + f"b,{huge['my text'][1]},2\n")
-    monkeypatch.setattr(textfiles, "LONGEST_LINE", 20)
+    monkeypatch.setattr(textfile, "LONGEST_LINE", 20)
     with pytest.raises(UserError, match="has a line that is over the limit"):
         load(LINE, "a.jsonl")
 
@@ -253,8 +403,6 @@ def test_too_many_rows_are_refused_but_stream(monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
 def test_streaming_takes_no_more_memory_for_more_rows(tmp_path, name):
-    import pyarrow as pa
-
     def peak(count):
         random = np.random.default_rng(0)
         frame = pd.DataFrame({"id": range(count), "my text": [random.bytes(500).hex() for _ in range(count)]})
