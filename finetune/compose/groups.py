@@ -8,7 +8,7 @@ import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,12 @@ def load_layers(command: Command, choices: Mapping[str, str | None], config_dirs
         layers, final = _files(repository, command, choices)
     for group in command.groups.keys() & _SELECTORS.keys():
         _drop_replaced(layers, setting_types(command.settings)[group], group, final.get(group), group in choices)
+    for preset in [layer for layer in layers if layer.group == "model" and "with_adapter" in layer.values]:
+        values = preset.values.pop("with_adapter")
+        if not isinstance(values, dict):
+            raise UserError(f"{preset.name}.yaml: with_adapter must hold settings, such as train: {{lr: 1.0e-4}}.")
+        if final.get("adapter") not in (None, "none"):  # These outrank the adapter's own rate, and lose to a recipe.
+            layers.insert(sum(layer.group in _SELECTORS for layer in layers), replace(preset, values=values))
     if command.name == "probe":  # Of a model preset, only the backbone means anything without training.
         layers = [layer for layer in layers if layer.group == "model" or layer.group not in _SELECTORS]
         for layer in layers:

@@ -69,6 +69,14 @@ def test_order_is_preset_adapter_recipe_command_line(own):
     assert compose("train.lr=0.25", "recipe=mine", "adapter=lora").train.lr == 0.25
 
 
+def test_a_large_presets_rate_follows_the_adapter(own):
+    compose = own({"recipe/mine": GLOBAL + "train: {lr: 0.5}"})
+    found = [compose("model=qwen3-32b", *more.split()) for more in ("", "adapter=lora", "adapter=none", "recipe=mine")]
+    expected = [("qlora", 1e-4), ("lora", 1e-4), ("none", 5e-6), ("qlora", 0.5)]
+    assert [(each.adapter.kind, each.train.lr) for each in found] == expected
+    assert api.compose("probe", [*DATA, "model=qwen3-32b"]).model.backbone == [found[0].model.backbone]
+
+
 @pytest.mark.parametrize("how", ["defaults: [override /pooling: two_stage]", "pooling: {_target_: a.B, unit: word}"])
 def test_a_preset_may_choose_the_pooling_and_lose_to_the_command_line(own, how):
     compose = own({"model/mine": GLOBAL + how})

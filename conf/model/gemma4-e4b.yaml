@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - override /pooling: last
+  - override /adapter: lora
+model:
+  backbone: google/gemma-4-E4B
+train:
+  lr: 1.0e-5
+  head_lr: 1.0e-4
+with_adapter:
+  train:
+    lr: 2.0e-4
