@@ -18,6 +18,7 @@ Idle = Iterable[tuple[str, bool, str]]
 Conflicts = Iterable[tuple[bool, str]]
 
 _SELF_DESCRIBING = (".parquet", ".pq", ".jsonl", ".ndjson", ".json")
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|zip)$")
 _WORKBOOK = re.compile(r"\.xls[xm](#|$)")
 
 FOLD_IS_TAKEN = 'A run keeps its folds in a column "fold". Rename yours, or use it as cv.column only.'
@@ -53,18 +54,20 @@ def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None
 
 
 def idle_file_settings(prefix: str, tables: list[Any], others: list[Any]) -> Idle:
-    """`encoding` acts on CSV files only, and `columns` on those and on workbooks, though not on `others`."""
+    """`encoding` and `quoting` act on CSV files only, and `columns` on workbooks too, though not on `others`."""
 
     def files(sources: list[Any]) -> list[str]:
         paths = [str(each).lower() for source in sources for each in listed(source) if isinstance(each, str | PathLike)]
         return [
             path
             for path in paths
-            if not (path.startswith("hf://") or path.removesuffix(".gz").endswith(_SELF_DESCRIBING))
+            if (not path.startswith("hf://") or path.startswith("hf://datasets/"))
+            and not _COMPRESSED.sub("", path).endswith(_SELF_DESCRIBING)
         ]
 
     encoded = [path for path in files([*tables, *others]) if not _WORKBOOK.search(path)]
-    yield f"{prefix}encoding", not encoded, "here: it applies to CSV and TSV files, and none is read. Remove it."
+    for name in ("encoding", "quoting"):
+        yield f"{prefix}{name}", not encoded, "here: it applies to CSV and TSV files, and none is read. Remove it."
     yield f"{prefix}columns", not files(tables), "here: these tables name their own columns. Remove it."
 
 

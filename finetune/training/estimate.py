@@ -12,16 +12,18 @@ import torch
 from finetune.config.training import TrainConfig
 from finetune.console import say, show_table, size
 from finetune.errors import user_path
-from finetune.model.adapters import target_modules
 from finetune.model.backbones.source import BackboneSource
 from finetune.runs.results import peak_memory
 from finetune.runtime.processes import Processes
 from finetune.training.engine import Engine
 from finetune.training.job import Job
+from finetune.training.memory import Footprint, adapter_size
 from finetune.training.teachers import TrainingTables
 
 _SECONDS_OF_STEPS = 10
 _PASSES = 4
+# Cutting texts to fewer tokens than this is no way to fit a card.
+_SHORTEST = 32
 
 _TOKENIZER_BYTES_A_WORD = 64
 
@@ -29,7 +31,11 @@ _TOKENIZER_BYTES_A_WORD = 64
 def dry_run(job: Job, processes: Processes) -> None:
     _report_rows(job.tables)
     _report_cuts(job)
-    _report_costs(job, processes)
+    if card_gb := job.config.train.card_gb:
+        _report_fit(job, card_gb)
+    else:
+        _report_costs(job, processes)
+    say("This was a dry run: nothing was written.")
 
 
 def _report_rows(tables: TrainingTables) -> None:
@@ -54,6 +60,33 @@ def _report_cuts(job: Job) -> None:
             say(f'Truncation cuts "{part}" in {share:.1%} of rows, by a median of {median:,.0f} tokens.')
     if encoded.cut.any():
         say(f"A cut input ends: ...{encoded.decode(int(encoded.cut.argmax()), job.source.tokenizer)[-160:]}")
+
+
+def _report_fit(job: Job, card_gb: float) -> None:
+    config, source, costs, card = job.config, job.source, job.training.costs, card_gb * 1e9
+    batch, longest = int(np.sort(costs)[-config.train.batch_size :].sum()), int(costs.max())
+    words = np.count_nonzero(np.bincount(job.training.encoded.ids))
+    chosen = "qlora" if source.quantized else config.adapter.kind
+    rows, verdicts, lengths = [], {}, {}
+    for kind in ["qlora"] if source.quantized else ["none", "lora", "fp8", "qlora"]:
+        needs = Footprint(config, source, kind, int(words))
+        verdicts[kind], lengths[kind] = needs.verdict(card, batch, longest), needs.longest_text(card, longest)
+        shorter = f"fits up to train.max_length={lengths[kind]}" if lengths[kind] >= _SHORTEST else "does not fit"
+        peaks = needs.peak(batch, longest), needs.peak(longest, longest), needs.peak(longest, longest, True)
+        rows.append([kind, *map(size, (needs.held, *peaks)), verdicts[kind] or shorter])
+    precision = "half precision" if config.train.precision == "auto" else config.train.precision
+    say(f"GPU memory in {precision}, for a largest batch of {batch:,} tokens and a longest text of {longest:,}:")
+    show_table(["adapter", "at rest", "whole batch", "one text", "checkpointed", f"on {card_gb:g} GB"], rows)
+    subject = f"On a card of {card_gb:g} GB, {source.name} with adapter={chosen}"
+    if verdicts[chosen]:
+        say(f"{subject} {verdicts[chosen]}. Training splits batches and turns checkpointing on when it must.")
+        return
+    fixes = [f"adapter={kind}" for kind, verdict in verdicts.items() if verdict]
+    if lengths[chosen] >= _SHORTEST:
+        fixes.append(f"train.max_length={lengths[chosen]}")
+    if not fixes and lengths["qlora"] >= _SHORTEST:
+        fixes.append(f"adapter=qlora train.max_length={lengths['qlora']}")
+    say(f"{subject} does not fit. It would with {' or '.join(fixes) or 'a larger card or a smaller backbone'}.")
 
 
 def _report_costs(job: Job, processes: Processes) -> None:
@@ -87,7 +120,6 @@ def _report_costs(job: Job, processes: Processes) -> None:
         say("That leaves out the time that the teachers take to label the pool.")
     say(f"Memory: about {size(memory)} on the {'GPU' if job.compute.on_gpu else 'CPU'}.")
     say(f"Disk: {size(models)}, plus {size(checkpoints)} of checkpoints; {size(free)} is free.")
-    say("This was a dry run: nothing was written.")
 
 
 def _training_speed(job: Job, engine: Engine) -> float:
@@ -118,11 +150,8 @@ def _prediction_speed(job: Job, engine: Engine) -> float:
 
 
 def model_bytes(config: TrainConfig, source: BackboneSource) -> int:
-    model, adapter = source.skeleton, config.adapter
-    values = sum(each.numel() for each in model.parameters())
-    if adapter.kind != "none":
-        names = target_modules(source, adapter.modules, config.model.freeze_layers)
-        values = adapter.rank * sum(sum(model.get_submodule(name).weight.shape) for name in names)
+    whole = sum(each.numel() for each in source.skeleton.parameters())
+    values = whole if config.adapter.kind == "none" else adapter_size(config, source)
     return 4 * values + _TOKENIZER_BYTES_A_WORD * source.config.vocab_size
 
 

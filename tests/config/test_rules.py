@@ -63,6 +63,7 @@ REFUSED = [
     ("data.join=b.csv", "needs data.join_on", "data.join_on=k"),
     ("data.join_on=k", "data.join_on does nothing", "data.join=b.csv"),
     ("data.train=a.parquet data.encoding=cp1252", "data.encoding does nothing", "data.test=b.csv"),
+    ("data.train=a.jsonl.zst data.encoding=cp1252", "does nothing", "data.test=hf://datasets/a/b/c.csv"),
     ("data.targets=[x,x]", '"x" twice', "data.targets=x"),
     ("data.features=x", "both a target and an input", "data.features=z"),
     ("data.text=[text,y]", "both a target and an input", "data.targets=x"),

@@ -10,6 +10,7 @@ from finetune.config.data import Data
 from finetune.config.probes import Embed, Span
 from finetune.errors import UserError
 from finetune.probes.embedder import Embedder
+from finetune.runtime.device import Compute
 from tests import tiny
 
 POOLINGS = {"mean": lambda x: x.mean(0), "max": lambda x: x.max(0), "cls": lambda x: x[0], "last": lambda x: x[-1]}
@@ -107,3 +108,19 @@ def test_rows_shared_out_over_devices_come_back_in_order(backbone, monkeypatch):
     shared = embedder.embed(embedder.batcher(rows), passes.append)
     assert len(passes) == 3
     np.testing.assert_allclose(np.stack(shared, axis=2), alone, atol=1e-5)
+
+
+def test_a_backbone_that_overflows_fp16_goes_on_in_fp32(backbone, tmp_path, monkeypatch, capsys):
+    model = AutoModel.from_pretrained(backbone("llama"))
+    model.layers[0].mlp.down_proj.weight.data *= 1e6
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer("llama").save_pretrained(tmp_path)
+
+    def embed():
+        embedder = Embedder(str(tmp_path), Data(text=["text"]), Embed(), "auto")
+        return embedder.embed(embedder.batcher(tiny.table(4)))
+
+    expected = embed()
+    monkeypatch.setattr("finetune.probes.embedder.computes_for", lambda precision, fast: [Compute("fp16", fast)])
+    np.testing.assert_array_equal(embed(), expected)
+    assert "going on in fp32" in capsys.readouterr().out

@@ -1,9 +1,10 @@
 """Dropout in a transformers config, where every family has its own names for it."""
 
+import re
 from typing import Any
 
 # These belong to task heads, which are never loaded.
-_OF_HEADS = ("classif", "summary", "pooler", "qa_", "cls_", "final_")
+_OF_HEADS = r"classif|^(summary|pooler|qa|cls|final)_"
 
 
 def _rates(config: Any) -> list[str]:
@@ -25,5 +26,5 @@ def set_dropout(config: Any, dropout: float, attention_dropout: float | None) ->
 def dropout_keys(config: Any) -> tuple[list[str], list[str]]:
     """The keys that this family's layers read: those for attention alone, and the rest."""
     known = type(config)().to_dict()  # A checkpoint's file may carry keys that its family never reads.
-    keys = [key for key in _rates(config) if key in known and not (_drops_layers(key) or key.startswith(_OF_HEADS))]
+    keys = [key for key in _rates(config) if key in known and not (_drops_layers(key) or re.search(_OF_HEADS, key))]
     return [key for key in keys if "att" in key], [key for key in keys if "att" not in key]

@@ -1,0 +1,102 @@
+"""The GPU memory that training takes, worked out from a backbone's shapes with no weights and no GPU."""
+
+from bisect import bisect_right
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from finetune.config.training import TrainConfig
+from finetune.model.adapters import adaptable_layers, target_modules
+from finetune.model.backbones.load import WeightTypes
+from finetune.model.backbones.packed import Backbone
+from finetune.model.backbones.source import BackboneSource
+
+# nf4 has a float32 scale for each 64 weights.
+_QUANTISED_BYTES = {"qlora": 0.5 + 4 / 64, "fp8": 1.0}
+# What plain attention keeps for each pair of tokens in each head: scores, probabilities and masks.
+_BYTES_A_SCORE = 7
+# The rest of a card goes to CUDA itself and to fragmentation.
+_USABLE = 0.9
+
+
+def adapter_size(config: TrainConfig, source: BackboneSource) -> int:
+    names = target_modules(source, config.adapter.modules, config.model.freeze_layers)
+    return config.adapter.rank * sum(sum(source.skeleton.get_submodule(name).weight.shape) for name in names)
+
+
+class Footprint:
+    """Bytes under the adapter `kind`. `words` counts the distinct tokens in the texts, whose embeddings may train."""
+
+    def __init__(self, config: TrainConfig, source: BackboneSource, kind: str, words: int) -> None:
+        self._config, self._source, self._kind = config, source, kind
+        self._dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
+        layers = adaptable_layers(source.skeleton, source)
+        self._linears = {each for layer in layers for each in layer.modules() if isinstance(each, nn.Linear | Conv1D)}
+        # A layer keeps about what goes into and comes out of each product, and its norms' inputs in float32.
+        products = sum(sum(each.weight.shape) for each in self._linears) / len(layers)
+        parts = dict(layers[0].named_modules())
+        normed = [parts.get(name.replace("_norm", "_proj")) for name in parts if name.endswith(("q_norm", "k_norm"))]
+        in_heads = sum(each.out_features for each in normed if isinstance(each, nn.Linear))
+        self._layer = products * self._dtype.itemsize + 4 * (2 * source.width + in_heads)
+        self.held = self._weights() + self._trained(words)
+
+    def _weights(self) -> float:
+        kind = self._kind
+        types = WeightTypes(self._source, self._dtype, kind != "none", kind)
+        quantised = _QUANTISED_BYTES.get(kind)
+        sizes = {
+            weight: quantised
+            if quantised and module in self._linears and weight.dim() > 1
+            else types.of(module).itemsize
+            for module in self._source.skeleton.modules()
+            for weight in module.parameters(recurse=False)
+        }
+        restored = max(each.weight.numel() for each in self._linears) * 2 * self._dtype.itemsize if quantised else 0
+        return sum(weight.numel() * size for weight, size in sizes.items()) + restored
+
+    def _trained(self, words: int) -> float:
+        """What training adds: a gradient, AdamW's two averages, and the copies that some techniques keep."""
+        config, source, train = self._config, self._source, self._config.train
+        each = 4 * (3 + bool(train.ema) + bool(train.awp.rate))
+        if self._kind != "none":
+            return (4 + each) * adapter_size(config, source)
+        frozen, table = config.model.freeze_layers, source.skeleton.get_input_embeddings().weight
+        lowest = frozen + 1 if frozen or config.model.freeze_embeddings else 0
+        levels = Backbone(source.skeleton, source).levels().items()
+        count = sum(weight.numel() for weight, level in levels if level >= lowest and weight is not table)
+        rows = 0 if lowest else words * table.shape[1]
+        return (each + 2 * (self._dtype != torch.float32)) * count + (4 + each) * rows
+
+    def _keeps_scores(self) -> bool:
+        model, config = self._config.model, self._source.config
+        dropout = model.dropout if model.attention_dropout is None else model.attention_dropout
+        # fp16 is the precision of cards that are too old for DeBERTa's kernel.
+        unfused = dropout or self._config.train.precision in ("fp16", "fp32") or self._config.fast == "off"
+        relative = config.model_type.startswith("deberta") and unfused
+        biased = config.model_type in ("t5", "mt5", "umt5", "mpnet")
+        return bool(relative or biased or getattr(config, "attn_logit_softcapping", None))
+
+    def peak(self, tokens: int, longest: int, checkpointing: bool = False) -> float:
+        """During a pass over `tokens` tokens, in texts of at most `longest`."""
+        source, layer = self._source, self._layer
+        if self._keeps_scores():
+            layer += _BYTES_A_SCORE * source.config.num_attention_heads * min(longest, source.position_limit or longest)
+        depth = source.depth - self._config.model.freeze_layers
+        # The layer that the backward pass is in holds gradients too.
+        kept = depth * 4 * source.width + 2 * layer if checkpointing else (depth + 1) * layer
+        return self.held + tokens * kept
+
+    def longest_text(self, card: float, limit: int) -> int:
+        """The most tokens up to `limit` that fit `card` bytes, with gradient checkpointing if there is any."""
+        can = self._source.skeleton.supports_gradient_checkpointing
+        return bisect_right(range(1, limit + 1), _USABLE * card, key=lambda length: self.peak(length, length, can))
+
+    def verdict(self, card: float, batch: int, longest: int) -> str | None:
+        """How the texts fit a card of `card` bytes, or None if the longest cannot."""
+        if not self._config.model.gradient_checkpointing:
+            if self.peak(batch, longest) <= _USABLE * card:
+                return "fits"
+            if self.peak(longest, longest) <= _USABLE * card:
+                return "fits, with a batch split into passes"
+        return "fits, with gradient checkpointing" if self.longest_text(card, longest) == longest else None
