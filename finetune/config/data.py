@@ -8,6 +8,7 @@ from typing import Any, Literal
 from finetune.config.parse import AS_TYPED, OUTSIDE_IDENTITY, limits
 
 MetricName = Literal["mcrmse", "rmse", "mae", "pearson", "spearman", "qwk", "log_loss", "accuracy"]
+Cut = Literal["start", "end", "both"]
 Quoting = Literal["auto", "on", "off"]
 
 
@@ -32,6 +33,8 @@ class Data:
     template: dict[str, str] = field(default_factory=dict, metadata=AS_TYPED)
     # Parts in the order that they are cut. Parts not named are cut last, the longest first.
     cut_order: list[str] = field(default_factory=list, metadata=AS_TYPED)
+    # What is kept of a part that is too long. `both` keeps half from each end.
+    cut: Cut = "start"
     # [regular expression, replacement] pairs, applied in order to the columns' text.
     replace: list[list[str]] = field(default_factory=list, metadata=AS_TYPED)
     # The model reads every line end as \n, each accent as one character with its letter, and no space around a text.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from finetune.config.data import Data
+from finetune.config.data import Cut, Data
 from finetune.data.offsets import FIELDS
 from finetune.data.template import Part, input_parts
 from finetune.data.tokenizer import Cells, Frame, Passage, read_passages, reader_for
@@ -29,7 +29,7 @@ class Encoded:
     """Row i's tokens are `ids[offsets[i]:offsets[i + 1]]`, special tokens included. Every row has at least one.
 
     `arrays` has a value per token: "type", "part" (an index into `parts`) and, on request, "word", "sentence" and
-    "paragraph" (numbered from 0 in each part) and "span" ([tokens, 2]: characters in the column as it was written).
+    "paragraph" (numbered through each whole part) and "span" ([tokens, 2]: characters in the column as it was written).
     All but "type" are -1 for special tokens, and "span" is also -1 for a template's fixed text.
     """
 
@@ -37,7 +37,7 @@ class Encoded:
     offsets: np.ndarray
     arrays: dict[str, np.ndarray]
     parts: tuple[str, ...]
-    # [rows, parts]: how many tokens were cut. An estimate for a text of which only the start was read.
+    # [rows, parts]: how many tokens were cut. An estimate for a text of which only an end was read.
     lost: np.ndarray
     # How many special tokens open and close each row.
     opening: int
@@ -77,7 +77,7 @@ def encode(rows: pd.DataFrame, data: Data, tokenizer: Any, max_length: int, *, a
             read_passages(cells, part, reader, max_length, wanted, remember)
             for part, cells in zip(parts, chunk, strict=True)
         ]
-        joiner.add(list(zip(*columns, strict=True)), room, order)
+        joiner.add(list(zip(*columns, strict=True)), room, order, data.cut)
     return joiner.finish(names, wanted)
 
 
@@ -94,6 +94,11 @@ def share_room(totals: Sequence[int], room: int, order: Sequence[int]) -> list[i
         kept[part] = min(kept[part], room // (len(kept) - place))
         room -= kept[part]
     return kept
+
+
+def kept_at_start(count: int, cut: Cut) -> int:
+    """How many of the `count` tokens that a part keeps are its first. The rest are its last."""
+    return count if cut == "start" else 0 if cut == "end" else (count + 1) // 2
 
 
 def _chunks(rows: pd.DataFrame, parts: Sequence[Part]) -> Iterator[list[list[Cells]]]:
@@ -131,14 +136,17 @@ class _Joiner:
         self._kept: list[int] = []
         self._totals: list[int] = []
 
-    def add(self, rows: Sequence[Sequence[Passage]], room: int, order: Sequence[int]) -> None:
+    def add(self, rows: Sequence[Sequence[Passage]], room: int, order: Sequence[int], cut: Cut) -> None:
         tables = []
         for passages in rows:
             totals = [passage.total for passage in passages]
             kept = share_room(totals, room, order)
             tables.append(self._gaps[0])
             for passage, count, gap in zip(passages, kept, self._gaps[1:], strict=True):
-                tables += (passage.table[:, :count], gap)
+                tables.append(passage.table[:, : (first := kept_at_start(count, cut))])
+                if first < count:
+                    tables.append(passage.table[:, first - count :])
+                tables.append(gap)
             if not self.special_count and not kept[0]:
                 tables.append(np.array([[self._stand_in]] + [[-1]] * (len(gap) - 1), dtype=np.int32))
                 kept = totals = [1]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from string import Formatter
 
-from finetune.config.data import Data, evened
+from finetune.config.data import Cut, Data, evened
 from finetune.errors import UserError, suggest
 
 Replacement = tuple[re.Pattern[str], str]
@@ -20,6 +20,7 @@ class Part:
     columns: tuple[str, ...]
     replacements: tuple[Replacement, ...]
     normalize: bool
+    cut: Cut
 
     def pieces(self, cells: Sequence[str]) -> list[str]:
         """The fixed texts at even places, with one row's `cells` between them."""
@@ -53,10 +54,11 @@ def input_parts(data: Data) -> list[Part]:
     replacements = tuple(_replacement([even(each) for each in pair]) for pair in data.replace)
     if data.template:
         parts = [
-            Part(name, *_parse(name, text, even), replacements, data.normalize) for name, text in data.template.items()
+            Part(name, *_parse(name, text, even), replacements, data.normalize, data.cut)
+            for name, text in data.template.items()
         ]
     else:
-        parts = [Part(column, ("", ""), (column,), replacements, data.normalize) for column in data.text]
+        parts = [Part(column, ("", ""), (column,), replacements, data.normalize, data.cut) for column in data.text]
     if not any(part.columns for part in parts):
         raise UserError("The input has no text column. Set data.text, or put a {column} in data.template.")
     for name in data.cut_order:

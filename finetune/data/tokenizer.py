@@ -17,11 +17,12 @@ from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 
+from finetune.config.data import Cut
 from finetune.data.offsets import locate
 from finetune.data.template import Part
 from finetune.errors import UserError
 
-# The end of a text that is cut by characters may be split differently, so this many more tokens are read and dropped.
+# Where a text is cut by characters it may be split differently, so this many more tokens are read and dropped.
 # It is above the 100 characters at which WordPiece gives up on a word.
 MARGIN = 256
 CHARACTERS_PER_TOKEN = 6
@@ -116,22 +117,37 @@ class Reader:
             backend.add_tokens([AddedToken(mark, lstrip=like.lstrip, rstrip=like.rstrip, normalized=like.normalized)])
         return backend, {backend.token_to_id(mark): number for number, mark in marks.items()}
 
-    def read(self, texts: Sequence[str], limit: int, offsets: bool = False, marked: bool = False) -> list[Tokens]:
-        """Each text's first `limit` tokens, with no special ones unless `marked`. Only a long text's start is read."""
+    def read(
+        self, texts: Sequence[str], limit: int, offsets: bool = False, marked: bool = False, cut: Cut = "start"
+    ) -> list[Tokens]:
+        """Each text's first `limit` tokens, its last, or those one after the other. None is special unless `marked`."""
+        found = self._read_edge(texts, limit, offsets, marked, at_end=cut == "end")
+        if cut == "both":
+            long = [index for index, tokens in enumerate(found) if tokens.total > limit]
+            ends = self._read_edge([texts[index] for index in long], limit, offsets, marked, at_end=True)
+            for index, end in zip(long, ends, strict=True):
+                start = found[index]
+                found[index] = Tokens(start.ids + end.ids, start.offsets + end.offsets, start.total)
+        return found
+
+    def _read_edge(self, texts: Sequence[str], limit: int, offsets: bool, marked: bool, at_end: bool) -> list[Tokens]:
+        """Of a long text, only that edge is tokenised."""
         backend, controls = self._marking if marked and texts else (self._backend, {})
         found: dict[int, Tokens] = {}
         waiting, size = list(range(len(texts))), (limit + MARGIN) * CHARACTERS_PER_TOKEN
+        kept = slice(-limit, None) if at_end else slice(limit)
         while waiting:
-            starts = [texts[index][:size] for index in waiting]
-            for index, start, (ids, spans) in zip(waiting, starts, self._split(starts, offsets, backend), strict=True):
+            edges = [texts[index][-size:] if at_end else texts[index][:size] for index in waiting]
+            for index, edge, (ids, spans) in zip(waiting, edges, self._split(edges, offsets, backend), strict=True):
                 if not self._control.isdisjoint(ids):
                     ids, spans = self._spell_out(ids, spans)
                 if controls:
                     ids = [controls.get(each, each) for each in ids]
-                if len(start) == len(texts[index]):
-                    found[index] = Tokens(ids[:limit], spans[:limit], len(ids))
+                if not (unread := len(texts[index]) - len(edge)):
+                    found[index] = Tokens(ids[kept], spans[kept], len(ids))
                 elif len(ids) >= limit + MARGIN:
-                    found[index] = Tokens(ids[:limit], spans[:limit], len(ids) * len(texts[index]) // size)
+                    spans = [(start + unread, end + unread) for start, end in spans] if at_end else spans
+                    found[index] = Tokens(ids[kept], spans[kept], len(ids) * len(texts[index]) // size)
             waiting, size = [index for index in waiting if index not in found], size * 4
         return [found[index] for index in range(len(texts))]
 
@@ -247,7 +263,7 @@ CACHE = TokenCache()
 def read_passages(
     rows: Sequence[Cells], part: Part, reader: Reader, max_length: int, arrays: Sequence[str], remember: bool
 ) -> list[Passage]:
-    """One part of each row, with its first `max_length` tokens or more. Equal rows are tokenised once."""
+    """One part of each row, with `max_length` tokens or more at each kept end. Equal rows are tokenised once."""
     limit = -(-max_length // REACH) * REACH
     fixed = tuple(map(reader.mark_controls, part.fixed)) if part.normalize else part.fixed
     if marked := fixed != part.fixed:
@@ -257,7 +273,7 @@ def read_passages(
     distinct = dict.fromkeys(rows)
     if remember:
         replacements = [(pattern.pattern, text) for pattern, text in part.replacements]
-        settings = repr((reader.fingerprint, part.fixed, replacements, part.normalize, limit, arrays))
+        settings = repr((reader.fingerprint, part.fixed, replacements, part.normalize, part.cut, limit, arrays))
         start = hashlib.sha256(settings.encode())
         for cells in distinct:
             digest = start.copy()
@@ -268,7 +284,7 @@ def read_passages(
                 found[cells] = passage
     new = [cells for cells in distinct if cells not in found]
     texts = [part.render(cells) for cells in new]
-    for cells, tokens in zip(new, reader.read(texts, limit, bool(arrays), marked), strict=True):
+    for cells, tokens in zip(new, reader.read(texts, limit, bool(arrays), marked, part.cut), strict=True):
         fields = locate(part, cells, tokens.offsets, arrays) if arrays else []
         found[cells] = Passage(np.array([tokens.ids, *fields], dtype=np.int32), tokens.total)
         if remember:

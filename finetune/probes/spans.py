@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from finetune.config.data import Data, evened
+from finetune.config.data import Cut, Data, evened
 from finetune.config.probes import Span
-from finetune.data.encode import Encoded
+from finetune.data.encode import Encoded, kept_at_start
 from finetune.data.template import input_parts
 from finetune.errors import UserError
-from finetune.tables.cells import first, quoted
+from finetune.tables.cells import MOST_CHARACTERS, first, quoted
 
 
 def span_offsets(rows: pd.DataFrame, data: Data, spans: dict[str, Span]) -> np.ndarray | None:
@@ -52,12 +52,15 @@ def span_tokens(encoded: Encoded, rows: pd.DataFrame, data: Data, spans: dict[st
         part = _part(name, span, data)
         starts, ends = offsets[:, index].repeat(encoded.lengths, axis=0).T
         in_part = encoded.arrays["part"] == part
-        reached = np.maximum.reduceat(np.where(in_part, token_ends, 0), firsts)
-        if (row := first((encoded.lost[:, part] > 0) & (reached < offsets[:, index, 1]))) is not None:
-            raise UserError(
-                f"{_place(rows, data, row, name)} lies past the {encoded.lengths[row]:,} tokens that are read. "
-                "Make the probe with a larger embed.max_length, or shorten the text."
-            )
+        for row in np.flatnonzero(encoded.lost[:, part]).tolist():
+            tokens = slice(*encoded.offsets[row : row + 2])
+            low, high = _unread(encoded.arrays["span"][tokens][in_part[tokens]], data.cut)
+            if offsets[row, index, 1] > low and offsets[row, index, 0] < high:
+                raise UserError(
+                    f"{_place(rows, data, row, name)} lies {'past' if data.cut == 'start' else 'outside'} the "
+                    f"{encoded.lengths[row]:,} tokens that are read. Make the probe with a larger embed.max_length, "
+                    "or shorten the text."
+                )
         inside = np.flatnonzero(in_part & (token_starts < ends) & (token_ends > starts))
         edges = np.searchsorted(inside, encoded.offsets)
         if (row := first(edges[1:] == edges[:-1])) is not None:
@@ -68,6 +71,12 @@ def span_tokens(encoded: Encoded, rows: pd.DataFrame, data: Data, spans: dict[st
         found[:, index, 0] = inside[edges[:-1]] - firsts
         found[:, index, 1] = inside[edges[1:] - 1] - inside[edges[:-1]] + 1
     return found
+
+
+def _unread(spans: np.ndarray, cut: Cut) -> tuple[int, int]:
+    """The characters that were cut out of a part whose tokens have these spans."""
+    before, after = np.split(spans, [kept_at_start(len(spans), cut)])
+    return before[:, 1].max(initial=0), after[after[:, 0] >= 0, 0].min(initial=MOST_CHARACTERS)
 
 
 def _column(span: Span, data: Data) -> str:

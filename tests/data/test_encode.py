@@ -264,6 +264,20 @@ def test_a_huge_text_gives_the_same_ids_without_being_tokenised_in_full(tokenize
     assert sum(map(len, tokenised)) < len(text) / 2
 
 
+@pytest.mark.parametrize(("cut", "first"), [("end", 0), ("both", 11)])
+@pytest.mark.parametrize("words", [3, 40, 2500, 40_000])
+def test_the_end_of_a_text_or_both_ends_are_kept(tokenizer, tokenised, cut, first, words):
+    text = " ".join(np.random.default_rng(0).choice([*tiny.PLAIN, "idea.", "a.\r\n"], words))
+    encoded = encode(pd.DataFrame({"a": [text]}), Data(text=["a"], cut=cut), tokenizer, 23, arrays=["span", "word"])
+    assert sum(map(len, tokenised)) < 60_000
+    ids = tokenizer(text.strip().replace("\r", ""), add_special_tokens=False, verbose=False)["input_ids"]
+    assert encoded.ids[1:-1].tolist() == (ids if len(ids) <= 21 else ids[:first] + ids[first - 21 :])
+    assert encoded.cut[0] == (len(ids) > 21)
+    for token, (start, end), word in zip(encoded.ids, encoded.arrays["span"], encoded.arrays["word"], strict=True):
+        if start >= 0 and (piece := tokenizer.decode([token]).strip(" #")).isalpha():
+            assert (text[start:end], word) == (piece, len(text[:end].split()) - 1)
+
+
 def test_repeated_texts_and_later_runs_are_tokenised_once(tokenised):
     rows, data = tiny.table(40), Data(text=["text", "topic"])
     first = encode(rows, data, tiny.tokenizer(), 16)
@@ -278,10 +292,12 @@ def test_repeated_texts_and_later_runs_are_tokenised_once(tokenised):
 def test_the_cache_never_answers_for_other_settings():
     rows, tokenizer = tiny.table(20), tiny.tokenizer()
     rows["text"] += "\r\nthe"
+    rows.loc[0, "text"] += " the" * 2100 + " end"
     for data, words, arrays in [
         (Data(text=["text"]), tokenizer, []),
         (Data(text=["text"]), byte_level(), []),
         (Data(text=["text"], normalize=False), byte_level(), []),
+        (Data(text=["text"], cut="end"), tokenizer, []),
         (Data(text=["text"]), tokenizer, ["word"]),
         (Data(text=["text"]), tokenizer, ["sentence"]),
         (Data(text=["text"], replace=[["e", "a"]]), tokenizer, []),
