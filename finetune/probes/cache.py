@@ -76,7 +76,9 @@ class EmbeddingCache:
     def _files(self, rows: pd.DataFrame, layers: Sequence[int]) -> list[Path]:
         data, settings = self.data, self.settings
         columns = list(dict.fromkeys([*data.text_columns, *settings.offset_columns, *settings.mention_columns]))
-        text = [data.text, data.template, data.cut_order, data.replace, *["normalize"] * data.normalize]
+        text: list[object] = [data.text, data.template, data.cut_order, data.replace]
+        # These are left out at the values that earlier embeddings were made with, so that those are still found.
+        text += ["normalize"] * data.normalize + [data.cut] * (data.cut != "start")
         spans = [to_dict(span) for span in settings.spans.values()]
         key = digest([fingerprint(rows[columns]), text, spans, settings.max_length, settings.precision])
         return [self.folder / key / f"{name}-{layer}.safetensors" for layer in layers for name in settings.pooling]

@@ -197,7 +197,8 @@ class PaddedBackbone(Backbone):
     def enable_checkpointing(self) -> None:
         if not self.model.supports_gradient_checkpointing:
             raise UserError(f"{self.source.name} has no gradient checkpointing. Lower train.max_length instead.")
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})  # Later versions of transformers warn about the older name.
 
     def forward(self, batch: PackedBatch, layers: Sequence[int]) -> list[Tensor]:
         if self._one_at_a_time:
