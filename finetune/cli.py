@@ -18,6 +18,7 @@ from finetune.commands import COMMANDS, Command, find_command
 from finetune.console import printable, say
 from finetune.errors import UserError
 from finetune.launcher import is_main_process, rank
+from finetune.runtime.detached import run_detached, under_hasty_launcher
 
 # Even asking whether a path exists raises these.
 _BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG)
@@ -28,14 +29,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if arguments is None:  # The process is ours. Python's last collection would spend a second on torch's objects.
         atexit.register(gc.freeze)
+        if _resumes(words) and under_hasty_launcher():
+            return run_detached(lambda: main(words))
     try:
         _run(words)
     except UserError as error:
         return _fail(str(error))
     except KeyboardInterrupt:
         if is_main_process():
-            resumes = words[:1] == ["train"] or "-m" in words
-            print("\nInterrupted." + " The same command carries on from what was saved." * resumes, file=sys.stderr)
+            more = " The same command carries on from what was saved." * _resumes(words)
+            print(f"\nInterrupted.{more}", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # As in `finetune train --help | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -45,6 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         return _fail(f"{error.filename}: {error.strerror}. Fix that, or choose another path.")
     return 0
+
+
+def _resumes(words: list[str]) -> bool:
+    return words[:1] == ["train"] or "-m" in words or "--multirun" in words
 
 
 def _fail(message: str) -> int:

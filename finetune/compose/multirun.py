@@ -27,7 +27,8 @@ from finetune.launcher import process_count
 from finetune.sweep.space import Choices, Numbers, Point, Trial, check_points, corners, grid, state_disk_space
 
 if TYPE_CHECKING:
-    from finetune.sweep.trials import Record, Sweep
+    from finetune.sweep.ledger import Record
+    from finetune.sweep.trials import Sweep
 
 _PLUGINS = {"joblib": "hydra-joblib-launcher", "submitit": "hydra-submitit-launcher"}
 
@@ -45,15 +46,30 @@ class TrialCall:
 
 def launch(launcher: Launcher, points: Sequence[Point], first: int = 0) -> "list[Record]":
     """The record of each point's trial."""
+    lost = "The launcher lost a job. The same command carries on. The launcher said:"
     try:
         jobs = launcher.launch([[f"{key}={value}" for key, value in point.items()] for point in points], first)
     except Exception as error:
         # A trial's own error is in its record. This is a job that was killed, or that never started.
-        raise UserError(f"The launcher lost a job. The same command carries on. The launcher said: {error}") from error
+        raise UserError(f"{lost} {error}") from error
     for job in jobs:
         if job.status != JobStatus.COMPLETED:
-            raise job._return_value  # The public property would print the overrides first.
+            failure = job._return_value  # The public property would print the overrides first.
+            # submitit raises its own error inside a job whose time is up.
+            raise UserError(f"{lost} {failure}") if type(failure).__module__.startswith("submitit") else failure
     return [job.return_value for job in jobs]
+
+
+def _run_grid(launcher: Launcher, sweep: "Sweep", points: Sequence[Point], batch_size: int) -> "list[Record]":
+    """Trials that another command is training are left to the end, and then waited for. So copies share the work."""
+    records: dict[int, Record] = {}
+    left = list(range(len(points)))
+    for waits in (False, True):
+        sweep.waits = waits
+        for batch in (left[at : at + batch_size] for at in range(0, len(left), batch_size)):
+            records |= zip(batch, launch(launcher, [points[each] for each in batch], batch[0]), strict=True)
+        left = [number for number, record in records.items() if record.status == "busy"]
+    return list(records.values())
 
 
 def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[str]) -> None:
@@ -71,11 +87,13 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
 
     # Everything above is quick, so that a mistyped setting is reported at once.
     from finetune.runs.files import shown
+    from finetune.runtime.processes import on_main
     from finetune.sweep.summary import summarise
-    from finetune.sweep.trials import on_main, open_sweep
+    from finetune.sweep.trials import open_sweep
 
     words = ["finetune", command.name, *(word for each in config_dirs for word in ("--config-dir", shown(Path(each))))]
     sweep = open_sweep(words, command.function, composer, fixed, space, trials, searching=searching)
+    sweep.in_turn = hydra.hydra.runtime.choices["hydra/launcher"] == "basic"
     # Launchers keep their logs here. Hydra cannot hold a path with `${` in it.
     hydra.hydra.sweep.dir = next(str(each) for each in (sweep.folder, *sweep.folder.parents) if "${" not in str(each))
     context = sweep_context(loader, hydra)
@@ -91,8 +109,8 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
         records = runner.sweep(arguments)
     else:
         points = on_main(lambda: [trial.point for trial in trials])  # shuffle() gives each process its own order.
-        size = hydra.hydra.sweeper.max_batch_size or count
-        records = [each for at in range(0, count, size) for each in launch(runner, points[at : at + size], at)]
+        on_main(lambda: sweep.expect(trials))
+        records = _run_grid(runner, sweep, points, hydra.hydra.sweeper.max_batch_size or count)
     context.callbacks.on_multirun_end(config=hydra, config_name=primary_config(command))
     on_main(lambda: summarise(sweep, records))
 

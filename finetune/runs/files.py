@@ -210,6 +210,18 @@ def fold_of(model: str) -> int:
     return int(model.removeprefix("fold-")) if model.startswith("fold-") else -1
 
 
+class Busy(UserError):
+    """Another process holds a lock."""
+
+    def __init__(self, message: str, file: Path | None = None) -> None:
+        super().__init__(message)
+        self.file = file
+
+    def wait(self) -> None:
+        with FileLock(str(self.file)):
+            pass
+
+
 @contextmanager
 def lock(folder: Path, name: str, *, wait: bool) -> Iterator[None]:
     held = FileLock(folder / ".locks" / name, blocking=wait)
@@ -218,9 +230,10 @@ def lock(folder: Path, name: str, *, wait: bool) -> Iterator[None]:
         try:
             held.acquire()
         except Timeout:
-            raise UserError(
+            raise Busy(
                 f"Another process is working on {name} of {shown(folder)}. Wait for it, or choose other folds with "
-                "cv.only."
+                "cv.only.",
+                Path(held.lock_file),
             ) from None
     try:
         yield

@@ -5,14 +5,20 @@ error is raised in all of them, and none is left waiting in a GPU collective.
 """
 
 import atexit
+import gc
 import heapq
-from collections.abc import Iterator
+import ipaddress
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+import psutil
 
 from finetune.errors import UserError
 from finetune.launcher import process_count, rank
@@ -34,10 +40,41 @@ def _host_group() -> Any:
 
     from finetune.runtime.device import default_device
 
+    store, _, _ = next(dist.rendezvous("env://"))
+    choose_interface(store)
     PartialState(cpu=default_device().type == "cpu")
     atexit.register(_leave)
     # A process that takes whole folds may wait days for the others.
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def choose_interface(store: Any) -> None:
+    """Have Gloo listen where the other processes can reach it. `store` is one that they all share.
+
+    Left alone, it listens at the address of its own host name, which on many machines is 127.0.1.1.
+    """
+    several_machines = int(os.environ.get("LOCAL_WORLD_SIZE", "0")) != process_count()
+    port = int(os.environ["MASTER_PORT"])
+    first = os.environ["MASTER_ADDR"] if several_machines else "127.0.0.1"
+    # The first machine may know its own name only as a loopback address, so the last one says what that name means.
+    if rank() == process_count() - 1:
+        store.set("finetune/first-machine", _route(first, port)[1])
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    ours, _ = _route(first, port)
+    if several_machines and ipaddress.ip_address(ours).is_loopback:
+        ours, _ = _route(store.get("finetune/first-machine").decode(), port)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == ours for each in addresses):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def _route(host: str, port: int) -> tuple[str, str]:
+    """The addresses at our end and at the far end of the way to `host`. Connecting a datagram socket sends nothing."""
+    family, kind, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM), key=lambda each: each[0])
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0], probe.getpeername()[0]
 
 
 def _leave() -> None:
@@ -125,6 +162,21 @@ class Processes:
     def share(self, rows: np.ndarray, costs: np.ndarray) -> np.ndarray:
         """This process's rows, which may be none."""
         return rows if self.count == 1 else rows[owners(costs[rows], self.count) == self.rank]
+
+
+def on_main(function: Callable[[], T]) -> T:
+    """Call `function` in a launch's first process only. Every process gets its result, or its error."""
+    processes = Processes()
+    with processes.together():
+        result = function() if processes.is_main else None
+    return processes.broadcast(result)  # type: ignore[return-value]
+
+
+def free_memory() -> None:
+    """Between two models. Modules and graphs refer to each other, so only a collection frees them."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def owners(costs: np.ndarray, workers: int) -> np.ndarray:

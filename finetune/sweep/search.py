@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
@@ -19,10 +19,12 @@ from finetune.config.training import TrainConfig
 from finetune.console import say, show_table
 from finetune.errors import UserError
 from finetune.metrics import METRICS
-from finetune.runs.files import atomic_file, digest, lock, shown, write_json, writing
+from finetune.runs.files import Busy, atomic_file, digest, lock, shown, write_json, writing
 from finetune.runs.identity import differences
+from finetune.runtime.processes import on_main
+from finetune.sweep.ledger import Record
 from finetune.sweep.space import Choices, Point, Trial
-from finetune.sweep.trials import Launch, Record, Sweep, on_main
+from finetune.sweep.trials import Launch, Sweep
 
 # So many failures in a row point at the machine, and must not use up the remaining trials.
 FAILURES_IN_A_ROW = 5
@@ -48,11 +50,15 @@ class Search:
     prune: bool = True
 
 
-def search(settings: Search, sweep: Sweep, launch: Launch) -> list[Record]:
-    """Run trials until the study has `n_trials` that ended, starting with any that were interrupted."""
+def search(settings: Search, sweep: Sweep, launch: Launch, corners: Sequence[Trial] = ()) -> list[Record]:
+    """Run trials until the study has `n_trials` that ended, starting with any that were interrupted.
+
+    `corners` stand for the trials to come, whose values are not drawn yet.
+    """
     with ExitStack() as held:
         opened: list[_Study] = []
         on_main(lambda: opened.append(_Study(settings, sweep, held)))
+        on_main(lambda: sweep.expect(islice(cycle(corners), opened[0].remaining)))
         failures: list[Record] = []
         while batch := on_main(lambda: opened[0].ask()):
             results = launch(list(batch.values()))
@@ -96,7 +102,7 @@ class _Study:
             sweep.folder.mkdir(parents=True, exist_ok=True)
         try:
             held.enter_context(lock(sweep.folder, "search", wait=False))
-        except UserError:
+        except Busy:
             raise UserError(
                 f"Another search is running in {shown(sweep.folder)}. Wait, or choose another `out`."
             ) from None
@@ -119,6 +125,10 @@ class _Study:
                 f"{shown(self.sweep.folder)} holds another search:\n{lines}Nothing was changed. Choose another `out`."
             )
         self.study.set_user_attr("subject", now)
+
+    @property
+    def remaining(self) -> int:
+        return max(0, self.settings.n_trials - sum(each.state.is_finished() for each in self.study.trials))
 
     def ask(self) -> dict[int, Point]:
         """The next trials, by number."""

@@ -11,8 +11,9 @@ import pandas as pd
 from finetune.console import say, show_table
 from finetune.errors import UserError
 from finetune.runs.files import atomic_file, shown
+from finetune.sweep.ledger import Record, ranking
 from finetune.sweep.space import plan_trial
-from finetune.sweep.trials import Record, Sweep, ranking
+from finetune.sweep.trials import Sweep
 from finetune.tables.writers import write_csv
 
 # Arguments that are about the sweep, not about any one trial.
@@ -44,7 +45,7 @@ def summarise(sweep: Sweep, records: Sequence[Record]) -> None:
     if any(record.status == "pruned" for record in ranked):
         say("A pruned trial's score covers its first folds only.")
     for record in failed:
-        more = f" (traceback in {shown(sweep.ledger / record.name)}.json)" if record.traceback else ""
+        more = f" (traceback in {shown(sweep.ledger.file(record.name))})" if record.traceback else ""
         say(f"{record.name} failed{more}: {record.error}")
     say(f"In {shown(sweep.folder)}: sweep.csv, and a run for each trial.")
     if ranked[0].ranked and len({record.metric for record in ranked if record.ranked}) == 1:

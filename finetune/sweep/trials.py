@@ -1,90 +1,33 @@
-"""Running a sweep's trials, one call each, so that any launcher can spread them out.
+"""Running a sweep's trials, one call each, so that any launcher can spread them out."""
 
-What became of each is one small file, so that trials on many machines never write the same one.
-"""
-
-import gc
 import json
-import math
 import statistics
-import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 from finetune.config.deciding import deciding_settings
 from finetune.config.parse import to_dict
 from finetune.config.training import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
+from finetune.launcher import interrupted_by_notice, later_trials
 from finetune.metrics import METRICS
-from finetune.runs.dependents import needed_by
-from finetune.runs.files import ENDED_EARLY, digest, is_run, read_json, shown, write_json, write_text
+from finetune.runs.files import ENDED_EARLY, Busy, digest, is_run, shown, write_text
 from finetune.runs.formats import as_in_format_1, is_format_1
 from finetune.runs.identity import describe, flatten
 from finetune.runs.run import Run
 from finetune.runs.splits import Tables
-from finetune.runtime.processes import Processes
+from finetune.runtime.processes import free_memory, on_main
+from finetune.sweep.ledger import Ledger, Record
 from finetune.sweep.space import Choices, Compose, Point, Space, Trial, plan_trial
-
-FINISHED_BEFORE_PRUNING = 2
 
 # Outside a run's identity, where a fingerprint stands in for most of them, but scores depend on them.
 _BY_NAME = ("model.backbone", "model.init_from", "pseudo.pool", "pseudo.teachers", "cv.only")
 
-
-@dataclass
-class Record:
-    # The trial's folder inside the sweep's.
-    name: str
-    point: Point
-    status: Literal["done", "pruned", "failed"]
-    metric: str = ""
-    # The CV score, over the folds that were trained. None where there is none, or it is undefined.
-    score: float | None = None
-    folds: list[float | None] = field(default_factory=list)
-    seconds: float | None = None
-    error: str | None = None
-    traceback: str | None = None
-
-    @property
-    def ranked(self) -> bool:
-        return self.status == "done" and self.score is not None
-
-
-def write_record(folder: Path, record: Record) -> None:
-    write_json(folder / f"{record.name}.json", asdict(record))
-
-
-def read_records(folder: Path) -> list[Record]:
-    return [Record(**read_json(path)) for path in sorted(folder.glob("*.json"))]
-
-
-def ranking(records: Iterable[Record]) -> list[Record]:
-    """Finished trials from the best, then pruned ones, then failures. Scores of two metrics are never compared."""
-
-    def place(record: Record) -> tuple[int, str, float]:
-        loss = math.inf if record.score is None else METRICS[record.metric].as_loss(record.score)
-        return ("done", "pruned", "failed").index(record.status), record.metric, loss
-
-    return sorted(records, key=place)
-
-
-def pruning_bar(records: Iterable[Record]) -> list[float]:
-    """After each fold but the last, the finished trials' median of their mean score so far.
-
-    Means over the same folds are compared, since one fold can be harder than another.
-    """
-    finished = [[score for score in each.folds if score is not None] for each in records if each.ranked]
-    if len(finished) < FINISHED_BEFORE_PRUNING:
-        return []
-    counts = range(1, min(map(len, finished)))
-    return [statistics.median(statistics.fmean(folds[:count]) for folds in finished) for count in counts]
-
-
-T = TypeVar("T")
 
 Launch = Callable[[Sequence[Point]], list[Record]]
 
@@ -103,41 +46,87 @@ class Sweep:
     fixed: list[str]
     space: Space
     folder: Path
-    # Sweeps may share a folder, and so their finished trials. Each ranks and drops only its own.
+    # Names its ledger.
     key: str
     # What the scores depend on, besides the swept values: the data, the other settings and the ranges.
     subject: dict[str, Any]
     prune: bool = False
+    # Whether a trial that another process is training is waited for, or comes back as busy.
+    waits: bool = True
+    # Whether one process runs all the trials, so that each finds what the earlier ones compiled.
+    in_turn: bool = False
+    _to_train: Counter[str] = field(default_factory=Counter)
 
     @property
-    def ledger(self) -> Path:
-        return self.folder / ".trials" / self.key
+    def ledger(self) -> Ledger:
+        return Ledger(self.folder, self.key)
+
+    def expect(self, trials: Iterable[Trial]) -> None:
+        """Say which trials are still to come. A search, which cannot know, gives some that are like them."""
+        if self.in_turn:
+            self._to_train = Counter(_layers_of(trial) for trial in trials if self._will_train(trial))
 
     def run(self, point: Point) -> Record:
         """Run one trial to its end and record it. Only an interruption gets out of here."""
         trial, _ = plan_trial(self.compose, self.fixed, point)
         say(f"\nTrial {trial.name}: {' '.join(f'{key}={value}' for key, value in trial.point.items())}")
-        bar = on_main(lambda: pruning_bar(read_records(self.ledger))) if self.prune else []
-        record = Record(trial.name, trial.point, "done")
+        token = later_trials.set(on_main(lambda: self._count_off(trial)))
+        try:
+            with interrupted_by_notice():
+                record = self._try(trial)
+                while record.status == "busy" and self.waits:
+                    record = self._try(trial)
+        finally:
+            later_trials.reset(token)
+        return record if record.status == "busy" else on_main(lambda: self._close(record, trial.config))
+
+    def _will_train(self, trial: Trial) -> bool:
+        path = self.folder / trial.name
+        try:
+            return isinstance(trial.config, TrainConfig) and not (is_run(path) and Run(path).complete)
+        except UserError:  # It will fail, and say why.
+            return False
+
+    def _count_off(self, trial: Trial) -> int:
+        """How many trials with the same layers come after this one."""
+        if not self._will_train(trial):
+            return 0
+        self._to_train -= Counter([layers := _layers_of(trial)])
+        return self._to_train[layers]
+
+    def _try(self, trial: Trial) -> Record:
+        bar = on_main(self.ledger.pruning_bar) if self.prune else []
+        record, busy = Record(trial.name, trial.point, "done"), None
         try:
             self._attempt(trial, bar)
         except Pruned:
             record.status = "pruned"
+        except Busy as error:
+            busy = error.with_traceback(None)
         except Exception as error:
             record.status, record.error = "failed", str(error)
             if not isinstance(error, UserError):
                 record.error, record.traceback = f"{type(error).__name__}: {error}", traceback.format_exc()
-        if record.status != "done":
-            _free_memory()  # Only now is the traceback gone, and with it the frames that hold the model.
-        return on_main(lambda: self._close(record, trial.config))
+        # Only now is a traceback gone, and with it the frames that hold the model. `train` frees its own otherwise.
+        if record.status != "done" or not isinstance(trial.config, TrainConfig):
+            free_memory()
+        if on_main(lambda: self._step_aside(busy)):  # The first process takes the locks, so only it knows.
+            record.status = "busy"
+        return record
+
+    def _step_aside(self, busy: Busy | None) -> bool:
+        if busy:
+            say(f"Another process is training it. {'Waiting for that.' if self.waits else 'Going on to the next.'}")
+            if self.waits:
+                busy.wait()
+        return busy is not None
 
     def _attempt(self, trial: Trial, bar: list[float]) -> None:
         if trial.error is not None:
             raise trial.error
         config = replace(trial.config, out=str(self.folder / trial.name))
-        if any(
-            map(is_format_1, self.folder.glob("*"))
-        ):  # A sweep's trials are compared, and blended, on one set of folds.
+        # A sweep's trials are compared, and blended, on one set of folds.
+        if any(map(is_format_1, self.folder.glob("*"))):
             config = as_in_format_1(config)
         scores: list[float] = []
 
@@ -166,29 +155,17 @@ class Sweep:
                 say(f"Pruned after {len(record.folds)} of its folds: it is behind the finished trials' median.")
         if record.status != "done" and is_run(path := self.folder / record.name):
             write_text(path / ENDED_EARLY, f"A sweep ended this trial early: {record.error or 'it was pruned.'}\n")
-        write_record(self.ledger, record)
+        self.ledger.write(record)
         if isinstance(config, TrainConfig) and config.sweep.keep_best:
-            self._drop_weights(config.sweep.keep_best)
+            self.ledger.keep_best(config.sweep.keep_best)
         return record
 
-    def _drop_weights(self, keep: int) -> None:
-        """A trial that is outside the best few now can never come back in."""
-        places: dict[str, int] = {}
-        for record in ranking(read_records(self.ledger)):
-            path = self.folder / record.name
-            if record.status == "failed" or not is_run(path):
-                continue
-            run = Run(path)
-            # With cv.only, a trial's other folds are still to come. One with no weights left takes no place.
-            if record.status == "done" and not run.complete:
-                continue
-            places[record.metric] = places.get(record.metric, 0) + (not run.weights_dropped)
-            if record.ranked and places[record.metric] <= keep:
-                continue
-            if other := needed_by(run):
-                say(f"Keeping the weights of {run}, which {other} needs.")
-            else:
-                run.drop_weights()
+
+def _layers_of(trial: Trial) -> str:
+    """Equal for trials that can share compiled layers."""
+    settings = to_dict(trial.config)
+    model = {key: value for key, value in settings["model"].items() if key not in ("reinit_layers", "init_from")}
+    return digest([model, settings["adapter"], settings["train"]["precision"], settings["fast"]])
 
 
 def open_sweep(
@@ -209,20 +186,6 @@ def open_sweep(
     if is_run(folder) or folder.is_file():
         raise UserError(f"Under -m, `out` is the trials' parent folder, and {shown(folder)} is taken. Choose another.")
     return Sweep(command, function, compose, fixed, space, folder, "search" if searching else key, subject)
-
-
-def on_main(function: Callable[[], T]) -> T:
-    """Call `function` in a launch's first process only. Every process gets its result, or its error."""
-    processes = Processes()
-    with processes.together():
-        result = function() if processes.is_main else None
-    return processes.broadcast(result)  # type: ignore[return-value]
-
-
-def _free_memory() -> None:
-    gc.collect()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
 
 
 def describe_subject(config: Any, space: Space) -> dict[str, Any]:

@@ -126,6 +126,11 @@ class Log(Progress):
         facts = f"loss {point['loss']:.4f}, {speed:,.0f} tokens/s"
         self.update(last.number, facts, f"step {last.number}/{self._total}")
 
+    def line(self, text: str) -> None:
+        # In `finetune train | tee log`, Ctrl-C ends the reader first, and the checkpoint is still to be written.
+        with suppress(BrokenPipeError):
+            super().line(text)
+
     def evaluation(self, step: Step, metric: str, score: float) -> None:
         defined = score if math.isfinite(score) else None
         self._position.curves["validation"].append({"step": step.number, "epoch": step.epoch, "score": defined})

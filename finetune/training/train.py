@@ -1,6 +1,5 @@
 """`finetune train`: from settings to a finished run."""
 
-import gc
 import math
 import os
 import shutil
@@ -28,7 +27,7 @@ from finetune.runs.files import (
 from finetune.runs.results import collect, show_results
 from finetune.runs.run import Run
 from finetune.runs.splits import Split
-from finetune.runtime.processes import Processes
+from finetune.runtime.processes import Processes, free_memory
 from finetune.training.progress import check_available
 from finetune.training.teachers import label_pool, read_tables
 
@@ -61,7 +60,7 @@ def train(config: TrainConfig, on_fold: OnFold | None = None) -> Run | None:
         with processes.together():
             _train_models(job, run, processes, on_fold)
     finally:
-        _free_memory()
+        free_memory()
     if processes.is_main:
         show_results(run)
     return run
@@ -77,10 +76,11 @@ def _train_models(job: "Job", run: Run, processes: Processes, on_fold: OnFold | 
             for split in splits:
                 run.checkpoint(split.name).unlink(missing_ok=True)
             _collect(run, selected_on_validation=job.tables.selects_on_validation)
-        for split in splits if on_fold else ():
-            score = processes.broadcast(processes.is_main and read_json(run.path / split.name / SUMMARY)["score"])
-            if on_fold and len(split.validation):
-                on_fold(fold_of(split.name), math.nan if score is None else score)
+        if on_fold:
+            # From the run's results, as the scores that it will be compared with are.
+            scores: dict[str, Any] = processes.broadcast(run.metrics["folds"] if processes.is_main else {})
+            for fold in (fold_of(split.name) for split in splits if len(split.validation)):
+                on_fold(fold, math.nan if scores[str(fold)] is None else scores[str(fold)])
 
     def missing(splits: list[Split]) -> list[Split]:
         names = processes.broadcast([split.name for split in splits if not (run.path / split.name).exists()])
@@ -124,7 +124,7 @@ def _train_in_turn(
     for index, split in enumerate(splits):
         if engine and job.tables.start:
             engine = None
-            _free_memory()
+            free_memory()
         if engine is None:
             engine = job.engine(splits[index:], processes)
             paths = f" Fast paths: {', '.join(engine.fast_paths)}." if engine.fast_paths else ""
@@ -158,14 +158,6 @@ def _stop_marker(run: Run, processes: Processes) -> Iterator[Path]:
     with deferred_stop():
         if processes.any(stopped)[0]:  # Raises another process's error, if that is why this one stopped.
             raise Stopped
-
-
-def _free_memory() -> None:
-    import torch
-
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
 
 
 def _collect(run: Run, **extra: Any) -> None:

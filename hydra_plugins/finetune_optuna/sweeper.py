@@ -19,12 +19,12 @@ class OptunaSweeper(Sweeper):
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         from finetune.sweep.search import read_search
 
-        self._sweep = task_function.sweep
-        self._settings = read_search(self._given, self._sweep, task_function.trials)
+        self._sweep, self._corners = task_function.sweep, task_function.trials
+        self._settings = read_search(self._given, self._sweep, self._corners)
         self._launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
 
     def sweep(self, arguments: list[str]) -> Any:
         from finetune.compose.multirun import launch
         from finetune.sweep.search import search
 
-        return search(self._settings, self._sweep, lambda points: launch(self._launcher, points))
+        return search(self._settings, self._sweep, lambda points: launch(self._launcher, points), self._corners)

@@ -38,7 +38,7 @@ def test_a_search_under_accelerate(shared, sweep):
     launch = ["launch", "--config_file", str(SHIPPED / "accelerate/many-gpus.yaml"), "--main_process_port", str(port)]
     arguments = ["train", "-m", *shared, "train.epochs=1", *SEARCH, "out=two"]
     command = [sys.executable, "-m", "accelerate.commands.accelerate_cli", *launch, "-m", "finetune", *arguments]
-    on_cpu = {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    on_cpu = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=os.environ | on_cpu, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     two, one = pd.read_csv("two/sweep.csv"), sweep(*SEARCH)

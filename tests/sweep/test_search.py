@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 import statistics
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 
 from finetune.errors import UserError
 from finetune.runs.files import lock
+from finetune.sweep.ledger import Record
 from finetune.sweep.search import Sampler, Search, search
 from finetune.sweep.space import Choices, Numbers
-from finetune.sweep.trials import Record, Sweep, pruning_bar
+from finetune.sweep.trials import Sweep
+from finetune.training.engine import Engine
 
 SEARCH = ["hydra/sweeper=optuna", "train.lr=tag(log,interval(1e-5,1e-1))"]
 
@@ -29,6 +32,27 @@ def test_a_search_prunes_survives_a_failure_and_resumes(sweep, folds_trained):
     importances = json.loads(Path("s?%41/importances.json").read_text())
     assert set(importances) == {"train.lr", "adapter.rank"} and sum(importances.values()) == pytest.approx(1)
     assert Path("s?%41/study.db").exists()
+
+
+@pytest.mark.parametrize("moment", ["__init__", "step"])
+def test_a_trial_whose_time_runs_out_carries_on(moment, sweep, monkeypatch, capsys):
+    submitit = pytest.importorskip("submitit")
+    arguments, real, saved = [*SEARCH, "hydra.sweeper.n_trials=1"], getattr(Engine, moment), []
+
+    def as_submitit_does(number, frame):
+        saved.append(any(Path("out").glob("*/checkpoints/fold-0.safetensors")))
+        raise submitit.core.utils.UncompletedJobError("Job not requeued because: timed-out too many times.")
+
+    previous = signal.signal(signal.SIGUSR2, as_submitit_does)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(Engine, moment, lambda *a, **k: signal.raise_signal(signal.SIGUSR2) or real(*a, **k))
+            sweep(*arguments, status=1)
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+    assert saved == [moment == "step"] and "The same command carries on" in capsys.readouterr().err
+    assert list(sweep(*arguments)["status"]) == ["done"]
+    assert ("resuming after step 1" in capsys.readouterr().out) == (moment == "step")
 
 
 def test_a_study_refuses_other_data_other_settings_and_a_second_process(sweep, capsys):
@@ -71,13 +95,6 @@ def test_a_recipe_may_hold_the_search(sweep):
 def test_mistakes_stop_a_search_before_it_starts(arguments, message, sweep, capsys):
     sweep(*arguments, status=1)
     assert message in capsys.readouterr().err and not Path("out").exists()
-
-
-def test_the_bar_compares_the_same_folds_of_finished_trials():
-    folds = [[1.0, 5.0, 9.0], [2.0, 8.0, 9.0], [6.0, 2.0, 9.0]]
-    records = [Record("a", {}, "done", "mae", 1.0, each) for each in folds] + [Record("b", {}, "pruned", "mae", 9, [9])]
-    assert pruning_bar(records) == [2.0, 4.0]
-    assert pruning_bar(records[2:]) == []
 
 
 def bowl(folder, settings, stop_at=None, fails=False):

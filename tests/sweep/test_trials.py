@@ -1,16 +1,20 @@
 import gc
 import shlex
-import shutil
+import threading
+import weakref
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from filelock import FileLock
 
 import finetune
 from finetune import cli
 from finetune.data.tokenizer import Reader
+from finetune.launcher import later_trials
 from finetune.sweep.trials import Sweep
+from finetune.training.engine import Engine
 from tests import tiny
 
 
@@ -64,25 +68,30 @@ def test_a_value_may_lie_idle_in_some_trials(sweep):
     assert sorted(table["adapter.rank"].fillna(0)) == [0, 2, 4]
 
 
-def test_only_the_best_keep_weights_and_the_rest_still_blend(sweep):
-    other = sweep("seed=7,8", "train.lr=1e-6")["run"]
-    table = sweep("train.lr=1e-5,1e-2,1e-3", "sweep.keep_best=1")
-    assert {path.parts[1] for path in Path("out").glob("*/fold-0/backbone")} == {table["run"][0], *other}
-    assert finetune.blend("out/*", out="blend").complete
-    assert finetune.report("out/*", output="report.html").exists()
+def test_a_trial_that_another_process_holds_is_waited_for_and_ranked(sweep, folds_trained, monkeypatch):
+    grid = ["seed=0,1", "cv.folds=2"]
+    best, other = sweep(*grid, out="alone")["run"]
+    Path("out", best, ".locks").mkdir(parents=True)
+    held, close = FileLock(Path("out", best, ".locks/fold-1"), thread_local=False), Sweep._close
+    held.acquire()
+    release = threading.Timer(0.5, held.release)
+    monkeypatch.setattr(Sweep, "_close", lambda *given: (release.ident or release.start(), close(*given))[1])
+    folds_trained.clear()
+    table = sweep(*grid)
+    assert list(table["run"]) == [best, other] and set(table["status"]) == {"done"}
+    assert [name for name, _ in folds_trained] == [other, other, best, best]
+    assert not list(Path("out").glob("*/ended-early.txt"))
 
 
-def test_weights_that_a_blend_needs_are_kept_for_as_long_as_it_is_there(sweep):
-    def with_weights():
-        return len(list(Path("out").glob("*/fold-0/backbone")))
-
-    sweep("seed=1,2")
-    blend = finetune.blend("out/*", method="mean", out="blend")
-    sweep("seed=1,2", "sweep.keep_best=1")
-    assert with_weights() == 2 and len(blend.predict(["clear"])) == 1
-    shutil.rmtree("blend")
-    sweep("seed=1,2", "sweep.keep_best=1")
-    assert with_weights() == 1
+def test_a_trial_knows_how_many_like_it_are_still_to_train(sweep, monkeypatch):
+    counts, begin = [], Engine.begin
+    monkeypatch.setattr(Engine, "begin", lambda *given: counts.append(later_trials.get()) or begin(*given))
+    sweep("adapter=choice(none)", "seed=choice(1)", "cv.folds=0")
+    sweep("adapter=none,lora", "seed=0,1", "cv.folds=0")
+    assert counts == [0, 0, 1, 0] and later_trials.get() == 0
+    counts.clear()
+    sweep("hydra/sweeper=optuna", "train.lr=interval(1e-5,1e-4)", "hydra.sweeper.n_trials=2", "cv.only=0", out="search")
+    assert counts == [1, 0]
 
 
 def test_a_glob_leaves_out_a_failed_trial_and_its_name_is_refused(sweep, folds_trained):
@@ -93,22 +102,45 @@ def test_a_glob_leaves_out_a_failed_trial_and_its_name_is_refused(sweep, folds_t
         finetune.blend([f"out/{done}", f"out/{failed}"])
 
 
-def test_trials_share_tokenisation_and_leave_no_tensors_behind(sweep, folds_trained, monkeypatch):
-    run, read, tensors, texts, so_far = Sweep.run, Reader.read, [], [], []
-
-    def counted(self, point):
-        record = run(self, point)
-        tensors.append(sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects()))
-        so_far.append(len(texts))
-        return record
-
-    monkeypatch.setattr(Sweep, "run", counted)
+def test_trials_share_tokenisation(sweep, monkeypatch):
+    run, read, texts, so_far = Sweep.run, Reader.read, [], []
+    monkeypatch.setattr(Sweep, "run", lambda *given: (run(*given), so_far.append(len(texts)))[0])
     monkeypatch.setattr(Reader, "read", lambda self, batch, *a, **k: texts.extend(batch) or read(self, batch, *a, **k))
     tiny.table(24, seed=4321).to_csv("train.csv", index=False)  # Texts that no other test has tokenised.
+    sweep("seed=0,1", "cv.only=0", "train.max_length=32")
+    assert so_far[0] == so_far[1] >= 24
+
+
+@pytest.mark.parametrize("command", ["train", "rescore", "probe"])
+def test_no_model_or_tensor_outlives_its_trial(command, shared, folds_trained, monkeypatch):
+    arguments = {
+        "train": [*shared, "adapter=none,lora", "model.freeze_layers=0,1", "train.ema=0.9", "cv.only=0"],
+        "rescore": ["run=base", "infer.max_length=8,16"],
+        "probe": [*shared, "embed.max_length=8,16"],
+    }[command]
+    if command == "rescore":
+        assert cli.main(["train", *shared, "train.epochs=1", "out=base"]) == 0
     folds_trained.faults[1] = MemoryError
-    sweep("seed=0,1,2", "cv.only=0", "train.max_length=32")
-    assert len(tensors) == 3 and len(set(tensors)) == 1
-    assert so_far[0] == so_far[2] >= 24
+    run, made, left = Sweep.run, weakref.WeakSet(), []
+
+    def count(self, point):
+        record = run(self, point)
+        left.append((len(made), sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())))
+        return record
+
+    def watch(kind, method):
+        real = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda self, *a, **k: made.add(self) or real(self, *a, **k))
+
+    watch(torch.nn.Module, "__call__")
+    watch(Engine, "__init__")
+    monkeypatch.setattr(Sweep, "run", count)
+    gc.disable()  # Python's own collections go by a count of objects, which says nothing of a card's memory.
+    try:
+        assert cli.main([command, "-m", *arguments, "out=out"]) == 0
+    finally:
+        gc.enable()
+    assert len(left) >= 2 and set(left) == {(0, left[0][1])}
 
 
 def test_rescore_and_probe_sweep_too(shared):

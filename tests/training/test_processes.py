@@ -17,7 +17,6 @@ from tests import tiny
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {
     "ACCELERATE_USE_CPU": "true",
-    "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": str(ROOT),
 }

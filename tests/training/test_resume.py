@@ -1,6 +1,7 @@
 """Exact resume. Set KILLS=20 for the long version of the last test."""
 
 import errno
+import json
 import os
 import random
 import signal
@@ -75,6 +76,14 @@ def test_the_loss_scale_follows_the_precision_of_the_card_that_resumes(settings,
     assert (load_file(path)["loss_scale"] > 1000) == (after == "fp16")
 
 
+def test_a_stop_is_saved_though_the_reader_of_the_output_has_gone(settings, monkeypatch):
+    def broken(*arguments, **options):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("finetune.console.Progress.line", broken)
+    assert stop_after_a_step(settings()).exists()
+
+
 def test_a_damaged_checkpoint_is_named(settings):
     config = settings()
     path = stop_after_a_step(config)
@@ -105,20 +114,29 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_survives(settings, monkeyp
 
 # Imports once, then forks a fresh run of the command for each line that it reads.
 SERVER = """
-import os, sys
-import finetune.training.loop, peft, transformers.models.deberta_v2.modeling_deberta_v2
+import gc, json, os, sys
+import finetune.compose.arguments, finetune.training.loop, finetune.training.train
+import peft, pyarrow.parquet, sklearn.model_selection, transformers.models.deberta_v2.modeling_deberta_v2
 from finetune.cli import main
+gc.freeze()  # Or each child's collection would copy every page of the parent.
 for line in sys.stdin:
     if not (child := os.fork()):
         os.dup2(2, 1)
-        os._exit(main([*sys.argv[1:], line.strip()]))
+        os._exit(main(json.loads(line)))
     print(child, flush=True)
     print(os.waitpid(child, 0)[1], flush=True)
 """
 
 
+@pytest.fixture(scope="module")
+def server():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
+    with subprocess.Popen([sys.executable, "-c", SERVER], **pipes) as process:
+        yield process
+
+
 @pytest.mark.parametrize("overrides", [[], LORA], ids=["dropout", "lora-ema"])
-def test_being_killed_at_random_moments_changes_nothing(backbone, tmp_path, overrides):
+def test_being_killed_at_random_moments_changes_nothing(server, backbone, tmp_path, overrides):
     kills, chance = int(os.environ.get("KILLS", "4")), random.Random(0)
     tiny.table(20 * kills).to_csv(tmp_path / "train.csv", index=False)
     data = [f"data.train={tmp_path / 'train.csv'}", "data.text=text", "data.targets=score", "cv.folds=3"]
@@ -130,7 +148,6 @@ def test_being_killed_at_random_moments_changes_nothing(backbone, tmp_path, over
         *NOISY,
         *overrides,
     ]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
     killed, mid_save = tmp_path / "killed", 0
 
     def wait_for(condition):
@@ -142,24 +159,22 @@ def test_being_killed_at_random_moments_changes_nothing(backbone, tmp_path, over
     def saving():
         return any(killed.glob("checkpoints/.*"))
 
-    with subprocess.Popen([sys.executable, "-c", SERVER, *arguments], **pipes) as server:
+    def start(out):
+        print(json.dumps([*arguments, f"out={out}"]), file=server.stdin, flush=True)
+        return int(server.stdout.readline())
 
-        def start(out):
-            print(f"out={out}", file=server.stdin, flush=True)
-            return int(server.stdout.readline())
-
-        for kill in range(kills):
-            before, child = {path.stat().st_mtime_ns for path in killed.glob("checkpoints")}, start(killed)
-            wait_for(lambda before=before: {path.stat().st_mtime_ns for path in killed.glob("checkpoints")} - before)
-            time.sleep(chance.uniform(0, 0.12))
-            if kill % 2:
-                wait_for(saving)
-            os.kill(child, signal.SIGKILL)
-            assert int(server.stdout.readline()) == signal.SIGKILL
-            mid_save += saving()
-        for out in (killed, tmp_path / "calm"):
-            start(out)
-            assert int(server.stdout.readline()) == 0
+    for kill in range(kills):
+        before, child = {path.stat().st_mtime_ns for path in killed.glob("checkpoints")}, start(killed)
+        wait_for(lambda before=before: {path.stat().st_mtime_ns for path in killed.glob("checkpoints")} - before)
+        time.sleep(chance.uniform(0, 0.12))
+        if kill % 2:
+            wait_for(saving)
+        os.kill(child, signal.SIGKILL)
+        assert int(server.stdout.readline()) == signal.SIGKILL
+        mid_save += saving()
+    for out in (killed, tmp_path / "calm"):
+        start(out)
+        assert int(server.stdout.readline()) == 0
     print(f"{kills} kills, {mid_save} during a save")
     assert (killed / "oof.csv").read_bytes() == (tmp_path / "calm/oof.csv").read_bytes()
     assert not list(killed.rglob(".finetune-partial-*/stage")) and not (killed / "checkpoints").exists()
