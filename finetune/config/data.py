@@ -37,7 +37,7 @@ class Data:
     cut: Cut = "start"
     # [regular expression, replacement] pairs, applied in order to the columns' text.
     replace: list[list[str]] = field(default_factory=list, metadata=AS_TYPED)
-    # The model reads every line end as \n, each accent as one character with its letter, and no space around a text.
+    # The model reads each column's text `evened`, and without the white space around it.
     normalize: bool = True
     # The run format whose rules turn cells into numbers. A run keeps its own.
     rules: int = field(default=2, metadata=limits(1, 2))
@@ -74,7 +74,7 @@ def listed(source: Any) -> list[Any]:
 
 
 def evened(text: str) -> str:
-    """With every line end as \\n, and each accent composed with its letter."""
+    """With every line end as \\n, no-break spaces as spaces, and each accent composed with its letter."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", text.replace("\u00a0", " ").replace("\u202f", " "))

@@ -106,7 +106,7 @@ def test_a_control_token_in_fixed_text_is_one_token_and_in_a_column_stays_text(m
 
 
 def stored_otherwise(text):
-    decomposed = unicodedata.normalize("NFD", text)
+    decomposed = unicodedata.normalize("NFD", text).replace(" ", "\u00a0", 1)
     return [text.replace("\n", "\r\n"), text.replace("\n", "\r"), decomposed, f" \t{decomposed}\u00a0\r\n"]
 
 
@@ -124,7 +124,7 @@ def test_line_ends_accents_and_outer_spaces_do_not_matter(tokenizer, replace):
 
 def test_spans_count_in_the_text_however_it_is_stored():
     random, tokenizer = np.random.default_rng(0), byte_level()
-    letters = [*"ab \n\r", "\r\n", "é", "e\u0301", "e\u0302\u0301", "\u1112\u1161\u11ab", "\u212b", "\u0958", "🙂"]
+    letters = [*"ab \n\r\u00a0", "\r\n", "é", "e\u0301", "e\u0302\u0301", "\u1112\u1161\u11ab", "\u212b", "\u0958", "🙂"]
     texts = ["".join(random.choice(letters, 12)) + "q" + "".join(random.choice(letters, 4)) for _ in range(200)]
     encoded = encode(pd.DataFrame({"a": texts}), Data(template={"a": "x {a}"}), tokenizer, 512, arrays=["span"])
     assert "\r" not in tokenizer.decode(encoded.ids)
