@@ -65,6 +65,19 @@ def stream_rows(
         yield frame
 
 
+def stream_pieces(
+    source: Any, data: Data, *, extra: Sequence[str], numeric: Sequence[str], keep: Sequence[str], chunk_rows: int
+) -> Iterator[tuple[Piece, pd.DataFrame]]:
+    """`stream_rows` without labels. Each frame comes with its piece, which holds the `keep` columns as they are."""
+    reader = _Reader(data, "none", extra, numeric)
+    if more := [name for name in keep if name not in reader.wanted.required]:
+        wanted, optional = reader.wanted, [name for name in reader.wanted.optional if name not in more]
+        reader.wanted = replace(
+            wanted, required=[*wanted.required, *more], optional=optional, inputs=[*wanted.inputs, *more]
+        )
+    return reader.read(source, chunk_rows, limited=False)
+
+
 class _Reader:
     def __init__(self, data: Data, labels: Labels, extra: Sequence[str], numeric: Sequence[str]) -> None:
         self.data, self.labels = data, labels
