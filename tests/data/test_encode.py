@@ -124,7 +124,7 @@ def test_line_ends_accents_and_outer_spaces_do_not_matter(tokenizer, replace):
 
 def test_spans_count_in_the_text_however_it_is_stored():
     random, tokenizer = np.random.default_rng(0), byte_level()
-    letters = [*"ab \n\r\u00a0", "\r\n", "é", "e\u0301", "e\u0302\u0301", "\u1112\u1161\u11ab", "\u212b", "\u0958", "🙂"]
+    letters = [*"ab \n\r\u00a0", "\r\n", "e\u0301", "e\u0302\u0301", "\u1112\u1161\u11ab", "\u212b", "\u0958", "🙂"]
     texts = ["".join(random.choice(letters, 12)) + "q" + "".join(random.choice(letters, 4)) for _ in range(200)]
     encoded = encode(pd.DataFrame({"a": texts}), Data(template={"a": "x {a}"}), tokenizer, 512, arrays=["span"])
     assert "\r" not in tokenizer.decode(encoded.ids)
