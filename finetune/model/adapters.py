@@ -45,6 +45,9 @@ def target_modules(source: BackboneSource, names: list[str] | None, frozen_layer
     model = source.skeleton
     layers = adaptable_layers(model, source, frozen_layers)
     inside = {module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear | Conv1D)}
+    # Mamba's mixer reads these weights without calling their layers, which would pass an adapter by.
+    mixers = [each for each in model.modules() if hasattr(each, "A_log") and hasattr(each, "D")]
+    inside -= {getattr(mixer, name, None) for mixer in mixers for name in ("x_proj", "dt_proj", "out_proj")}
     found = [name for name, module in model.named_modules() if module in inside]
     for name in names or ():
         if not any(each.endswith(f".{name}") for each in found):

@@ -24,7 +24,9 @@ HEAD = "head.safetensors"
 
 def new_head(config: TrainConfig, source: BackboneSource, outputs: int, trust_code: bool = True) -> Head:
     sizes = {"outputs": outputs, "features": len(config.data.features)}
-    return Head(config.pooling, width=source.width, depth=source.depth, trust_code=trust_code, **sizes)
+    return Head(
+        config.pooling, width=source.width, depth=source.depth, trust_code=trust_code, family=source.config, **sizes
+    )
 
 
 def stored_source(folder: Path, base: str | Path) -> BackboneSource:
@@ -125,7 +127,7 @@ class UsedRows(nn.Module):
 def full_state(model: Any) -> dict[str, Tensor]:
     """A model's weights on the CPU under their stock names, whether or not it holds a `UsedRows`."""
     state = model.state_dict()
-    for name, module in model.named_modules():
+    for name, module in model.named_modules(remove_duplicate=False):  # T5 has its table under two names.
         if isinstance(module, UsedRows):
             del state[f"{name}.rows"], state[f"{name}.table.weight"]
             state[f"{name}.weight"] = module.full_table()
