@@ -11,7 +11,7 @@ from torch import Tensor
 
 @triton.jit
 def _adamw(  # type: ignore[no-untyped-def]
-    weights, gradient, mean, square, settings, updates, divisor, skip, rate,
+    weights, gradient, mean, square, settings, updates, divisor, skip, rate, halves,
     BETA1: tl.constexpr, BETA2: tl.constexpr, LOG1: tl.constexpr, LOG2: tl.constexpr,
     EPSILON: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -26,7 +26,10 @@ def _adamw(  # type: ignore[no-untyped-def]
         second = tl.load(square + at) * BETA2 + slope * slope * (1 - BETA2)
         stride = lr / (1 - tl.exp(count * LOG1))
         spread = tl.sqrt(second) * tl.rsqrt(1 - tl.exp(count * LOG2)) + EPSILON
-        tl.store(weights + at, tl.load(weights + at) * (1 - lr * decay) - stride * first / spread)
+        moved = tl.load(weights + at) * (1 - lr * decay) - stride * first / spread
+        tl.store(weights + at, moved)
+        if halves is not None:
+            tl.store(halves + at, moved.to(halves.dtype.element_ty))
         tl.store(mean + at, first)
         tl.store(square + at, second)
     tl.store(gradient + at, 0.0)
@@ -39,7 +42,11 @@ def update(
     divisor: Tensor,
     skip: Tensor,
     rate: float,
+    halves: Tensor | None,
     constants: dict[str, float],
 ) -> None:
-    """`state`: the flat weights, gradient, mean and square. `settings`: [blocks, 2], each one's rate and decay."""
-    _adamw[(len(settings),)](*state, settings, updates, divisor, skip, float(rate), **constants, num_warps=8)
+    """`state`: the flat weights, gradient, mean and square. `settings`: [blocks, 2], each one's rate and decay.
+
+    `halves` gets the new weights too, rounded to its type.
+    """
+    _adamw[(len(settings),)](*state, settings, updates, divisor, skip, float(rate), halves, **constants, num_warps=8)

@@ -6,11 +6,13 @@ share one memory pool and one set of input and output tensors, since a pass fini
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from finetune.fast.lean import gradient_sources
 from finetune.model.attention.sequences import Sequences
 from finetune.model.backbones.packed import PackedBackbone
 from finetune.runtime.device import Compute
@@ -20,6 +22,12 @@ def bucket_size(tokens: int) -> int:
     """The next multiple of 64, or of a sixteenth of the octave where that is larger: 2% of padding on average."""
     step = max(64, 1 << max(0, tokens.bit_length() - 5))
     return -(-tokens // step) * step
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process: cuBLAS keeps a workspace of up to 32 MiB for each stream and thread, and never frees it."""
+    return torch.cuda.Stream(device)
 
 
 class _Graphs(NamedTuple):
@@ -42,10 +50,11 @@ class GraphedStack:
     ) -> None:
         self.backbone, self.compute, self.start, self.layers = backbone, compute, start, list(layers)
         self.largest, self.most_sequences, self.longest = bucket_size(tokens), sequences, max(longest, 64)
-        self.parameters = [each for each in backbone.parameters() if each.requires_grad]
+        sources = gradient_sources(backbone)
+        self.sources, self.parameters = [each for each, _ in sources], [each for _, each in sources]
         self.graphs: dict[int, _Graphs] = {}
         self.pool = torch.cuda.graph_pool_handle()
-        self.stream = torch.cuda.Stream(compute.device)
+        self.stream = _capture_stream(compute.device)
 
         def states() -> Tensor:
             return torch.zeros(self.largest, backbone.source.width, device=compute.device)
@@ -100,9 +109,7 @@ class GraphedStack:
                     output[:bucket] = each.detach()
             with self._capturing(graphs.backward):
                 to_input, *to_parameters = self._backward(hidden, states, bucket)
-                totals: list[Any] = [each.grad for each in self.parameters]
-                used = [index for index, each in enumerate(to_parameters) if each is not None]
-                torch._foreach_add_([totals[index] for index in used], [to_parameters[index] for index in used])
+                add_gradients(self.parameters, to_parameters)
                 self.hidden[:bucket] = to_input
         torch.cuda.synchronize(self.compute.device)
         return graphs
@@ -126,8 +133,16 @@ class GraphedStack:
 
     def _backward(self, hidden: Tensor, states: list[Tensor], bucket: int) -> Sequence[Any]:
         with torch.autocast("cuda", enabled=False):
-            upstream = [output[:bucket] for output in self.outputs[: len(states)]]
-            return torch.autograd.grad(states, [hidden, *self.parameters], upstream, allow_unused=True)
+            upstream = [output[:bucket].to(each.dtype) for output, each in zip(self.outputs, states, strict=False)]
+            return torch.autograd.grad(states, [hidden, *self.sources], upstream, allow_unused=True)
+
+
+def add_gradients(parameters: Sequence[Any], gradients: Sequence[Any]) -> None:
+    """Add each gradient that is not None to its parameter's `.grad`."""
+    # One half-precision gradient in a list would make every addition a launch of its own.
+    for dtype in dict.fromkeys(each.dtype for each in gradients if each is not None):
+        used = [index for index, each in enumerate(gradients) if each is not None and each.dtype == dtype]
+        torch._foreach_add_([parameters[index].grad for index in used], [gradients[index] for index in used])
 
 
 class _Replay(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """Choosing a backbone's fast paths. Each proves itself against the plain one before it is used."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -11,54 +11,145 @@ from torch import Tensor
 
 from finetune.console import say
 from finetune.fast.graphs import GraphedStack
+from finetune.fast.lean import HalfWeights, LeanLayers, adapters_in
+from finetune.fast.payback import note_compiled, repays_compiling
 from finetune.model.attention.sequences import Sequences
 from finetune.model.backbones.packed import Backbone, PackedBackbone
+from finetune.model.fp8 import FP8
 from finetune.runtime.device import Compute
 
-# Compiling saves about an eighth of a step. Allowing 20 s for it, that is repaid after this many
-# tokens x layers x width: 16 million tokens of a large model.
-_REPAYS_COMPILING = 4e11
-# Below this, prediction is over before a kernel has been built and checked.
+# Below this many tokens x layers x width, prediction is over before a kernel has been built and checked.
 _REPAYS_FUSING = 2e8
 
 # Two right paths differ by their roundings, and a wrong one by about the size of the values.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+# A product in 8 bits is about 3% off, and any other rounding before it draws that error afresh.
+_TOLERANCE[FP8] = 0.3
 
 
 def speed_up(backbone: Backbone, compute: Compute, tokens: int, typical: int = 8192, start: int = 0) -> list[str]:
-    """Turn on fused attention and compilation for a job of `tokens` tokens, in passes of about `typical`.
+    """Turn on lean layers, fused attention and compilation for a job of `tokens` tokens, in passes of about `typical`.
 
     A backbone in training mode is checked with its gradients, from layer `start`. Returns the paths in use.
     """
-    if compute.fast == "off" or not compute.on_gpu or not isinstance(backbone, PackedBackbone):
+    if compute.fast == "off" or not isinstance(backbone, PackedBackbone):
         return []
-    source, tried = backbone.source, backbone.tried
-    work = math.inf if compute.fast == "on" else tokens * (source.depth - start) * source.width
-
-    def attempt(name: str, attribute: str, fast: object, size: int) -> None:
-        sample = partial(run_sample, backbone, compute, size, start, [min(start + 2, source.depth)])
-        tried[name] = try_path(name, backbone, attribute, fast, sample, compute.dtype)
-
-    if "fused attention" not in tried and (backbone.training or work >= _REPAYS_FUSING):
+    source, tried, forced = backbone.source, backbone.tried, compute.fast == "on"
+    if "lean layers" not in tried and compute.dtype != torch.float32 and adapters_in(backbone):
+        _make_lean(backbone, compute, start)
+    work = tokens * (source.depth - start) * source.width
+    if compute.on_gpu and "fused attention" not in tried and (forced or backbone.training or work >= _REPAYS_FUSING):
         if reason := _why_not_fused(backbone, compute):
             say(f"Not using fused attention: {reason}.")
             tried["fused attention"] = False
         else:
-            attempt("fused attention", "fused", True, 700)
-    quantized = getattr(backbone.model, "is_quantized", False)  # bitsandbytes' layers break the graph.
-    if "compiled layers" not in tried and backbone.fused and not quantized and work >= _REPAYS_COMPILING:
+            sample = _sample(backbone, compute, 700, start)
+            rounding = rounding_of(backbone, compute)
+            tried["fused attention"] = try_path("fused attention", backbone, "fused", True, sample, rounding)
+    # bitsandbytes' own layers break the graph.
+    traces = tried.get("lean layers") or not getattr(backbone.model, "is_quantized", False)
+    can_compile = "compiled layers" not in tried and backbone.fused and traces
+    if can_compile and (forced or repays_compiling(backbone, compute, tokens, start)):
         # The compiler tunes its kernels for the first size that it sees.
-        attempt("compiled layers", "call_layer", compile_layer(backbone.apply_layer), min(typical, 8192))
+        sample = _sample(backbone, compute, min(typical, 8192), start)
+        compiled = partial(compile_layer, backbone.apply_layer)
+        tried["compiled layers"] = _try_built("compiled layers", backbone, "call_layer", compiled, sample, compute)
+        if tried["compiled layers"]:
+            note_compiled(backbone, compute)
     return [name for name, passed in tried.items() if passed]
+
+
+def rounding_of(backbone: PackedBackbone, compute: Compute) -> torch.dtype:
+    """The coarsest type that the layers compute in, which is what `try_path` must allow for."""
+    return FP8 if backbone.tried.get("fp8 products") else compute.dtype
+
+
+def _sample(backbone: PackedBackbone, compute: Compute, tokens: int, start: int) -> Callable[..., list[Tensor]]:
+    return partial(run_sample, backbone, compute, tokens, start, [min(start + 2, backbone.source.depth)])
+
+
+def _make_lean(backbone: PackedBackbone, compute: Compute, start: int) -> None:
+    lean, tried = LeanLayers(backbone, compute.dtype), backbone.tried
+    first = min(index for index, layer in enumerate(backbone.layers) if adapters_in(layer))
+    with _adapters_at_work(backbone):
+        sample = _sample(backbone, compute, 700 if compute.on_gpu else 64, max(start, first - 1))
+        tried["lean layers"] = try_path("lean layers", lean, "on", True, sample, compute.dtype)
+        if lean.on and lean.in_fp8 and multiplies_in_fp8(compute):
+            # One product at a time, where a fault is not lost in the roundings of many.
+            sample = partial(_run_linears, lean.in_fp8, compute)
+            tried["fp8 products"] = try_path("fp8 products", lean, "eight_bit", True, sample, torch.bfloat16)
+
+
+def multiplies_in_fp8(compute: Compute) -> bool:
+    """From Ada on."""
+    return compute.on_gpu and torch.cuda.get_device_capability(compute.device) >= (8, 9)
+
+
+@contextmanager
+def _adapters_at_work(backbone: PackedBackbone) -> Iterator[None]:
+    """A new adapter adds zero, which a wrong path would get right. So each gets small random values for a while."""
+    idle = [up for each in adapters_in(backbone) if not (up := each.lora_B["default"].weight.data).any()]
+    for up in idle:
+        up.normal_(0, 0.01, generator=torch.Generator(up.device).manual_seed(0))
+    try:
+        yield
+    finally:
+        for up in idle:
+            up.zero_()
+
+
+def _run_linears(linears: Sequence[Any], compute: Compute) -> list[Tensor]:
+    """The output of one layer of each shape and, in training, its input's gradient."""
+    draw = partial(torch.randn, generator=torch.Generator(compute.device).manual_seed(0), device=compute.device)
+    found = []
+    for linear in {each.frozen.weight.shape: each for each in linears}.values():
+        rows = draw(77, linear.in_features).requires_grad_(linear.training)
+        with torch.set_grad_enabled(linear.training), compute.autocast(), _without_dropout(linear):
+            output = linear(rows)
+        found.append(output.detach())
+        if linear.training:
+            found += torch.autograd.grad(output, rows, draw(output.shape).to(output.dtype))
+    return found
+
+
+def use_half_weights(backbone: PackedBackbone, compute: Compute, copies: dict[Any, Tensor], start: int) -> bool:
+    """Have the layers above `start` read `copies`, the optimizer's, in place of their float32 parameters."""
+    sample = _sample(backbone, compute, 700 if compute.on_gpu else 64, start)
+    return try_path("half-precision weights", HalfWeights(backbone, copies), "on", True, sample, compute.dtype)
 
 
 def capture_graphs(
     backbone: PackedBackbone, compute: Compute, start: int, layers: Sequence[int], shape: tuple[int, int, int]
 ) -> bool:
     """Replay training passes as CUDA graphs. `shape` bounds a pass: its tokens, sequences and longest sequence."""
-    graphs = GraphedStack(backbone, compute, start, layers, *shape)
+    graphs = partial(GraphedStack, backbone, compute, start, layers, *shape)
     sample = partial(run_sample, backbone, compute, min(shape[0], 700), start, layers, shape[1], shape[2])
-    return try_path("CUDA graphs", backbone, "call_stack", graphs, sample, compute.dtype)
+    return _try_built("CUDA graphs", backbone, "call_stack", graphs, sample, compute)
+
+
+def _try_built(
+    name: str,
+    backbone: PackedBackbone,
+    attribute: str,
+    build: Callable[[], object],
+    sample: Callable[..., list[Tensor]],
+    compute: Compute,
+) -> bool:
+    """`try_path` for a path that keeps the dropout rates of its first call, which the comparison sets to 0.
+
+    With dropout, a second one is built for use. It draws its own masks, so it only has to give finite values.
+    """
+    plain = getattr(backbone, attribute)
+    if not try_path(name, backbone, attribute, build(), sample, rounding_of(backbone, compute)):
+        return False
+    if not (backbone.training and any(each.p for each in backbone.modules() if isinstance(each, torch.nn.Dropout))):
+        return True
+
+    def finite() -> list[Tensor]:
+        return [each.isfinite().all() for each in sample(dropout=True)]
+
+    setattr(backbone, attribute, plain)
+    return try_path(name, backbone, attribute, build(), finite, compute.dtype)
 
 
 def _why_not_fused(backbone: PackedBackbone, compute: Compute) -> str | None:
@@ -68,7 +159,7 @@ def _why_not_fused(backbone: PackedBackbone, compute: Compute) -> str | None:
         return "it needs bf16 or fp16"
     config = backbone.model.config.to_dict()
     if backbone.training and any(value for key, value in config.items() if "drop" in key and "att" in key):
-        return "it has no attention dropout (model.dropout is above 0)"
+        return "it has no attention dropout (set model.attention_dropout=0)"
     return backbone.why_not_fused(compute.dtype, compute.device)
 
 
@@ -89,6 +180,19 @@ def compile_layer(apply_layer: Callable[..., Tensor], backend: Any = "inductor")
     return call
 
 
+@contextmanager
+def _without_dropout(module: torch.nn.Module) -> Iterator[None]:
+    """Two paths can be compared only without it: a compiled layer draws masks of its own."""
+    rates = {each: each.p for each in module.modules() if isinstance(each, torch.nn.Dropout)}
+    for each in rates:
+        each.p = 0.0
+    try:
+        yield
+    finally:
+        for each, rate in rates.items():
+            each.p = rate
+
+
 def run_sample(
     backbone: PackedBackbone,
     compute: Compute,
@@ -97,6 +201,7 @@ def run_sample(
     layers: Sequence[int],
     most_sequences: int = 1000,
     longest: int = 450,
+    dropout: bool = False,
 ) -> list[Tensor]:
     """The states for a fixed batch of uneven texts and, in training, the gradient of each matrix."""
     device, training = compute.device, backbone.training
@@ -107,11 +212,10 @@ def run_sample(
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
     positions = torch.cat([torch.arange(length, device=device) for length in lengths])
     trained = [each for each in backbone.parameters() if each.requires_grad and training]
-    # Dropout must draw the same masks in both paths, and a compiled layer draws its own.
-    dropouts = {each: each.p for each in backbone.modules() if isinstance(each, torch.nn.Dropout)}
-    for each in dropouts:
-        each.p = 0.0
-    try:
+    with ExitStack() as undo:
+        undo.callback(lambda: [each.grad.zero_() for each in trained if each.grad is not None])
+        if not dropout:
+            undo.enter_context(_without_dropout(backbone))
         with torch.set_grad_enabled(training), compute.autocast():
             draw = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
             hidden = draw(sum(lengths), backbone.source.width).mul_(0.5).requires_grad_(training)
@@ -119,16 +223,10 @@ def run_sample(
             states = (backbone.call_stack or backbone.stack)(hidden.clone(), positions, sequences, start, layers)
         if not training:
             return states
-        torch.autograd.backward(states, [draw(each.shape) for each in states])
+        torch.autograd.backward(states, [draw(each.shape).to(each.dtype) for each in states])
         # Some rows of each tell as much as all, and take no memory to speak of.
         gradients = [each.grad[::16].clone() for each in trained if each.grad is not None and each.dim() > 1]
         return [*(each.detach().clone() for each in states), *gradients]
-    finally:
-        for each, rate in dropouts.items():
-            each.p = rate
-        for parameter in trained:
-            if parameter.grad is not None:
-                parameter.grad.zero_()
 
 
 def worst_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

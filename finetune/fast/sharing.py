@@ -8,7 +8,7 @@ from torch import Tensor
 
 from finetune.data.batch import Batcher
 from finetune.data.prefixes import find_prefixes
-from finetune.fast.paths import run_sample, try_path
+from finetune.fast.paths import rounding_of, run_sample, try_path
 from finetune.model.attention.sequences import Sequences
 from finetune.model.attention.tree import Tree
 from finetune.model.backbones.packed import Backbone, PackedBackbone
@@ -51,7 +51,9 @@ def _agrees(backbone: PackedBackbone, compute: Compute, start: int) -> bool:
     # Attention dropout is no module, so `run_sample` leaves it on. Fused attention has none.
     backbone.model.train(backbone.training and backbone.fused)
     try:
-        return try_path(NAME, backbone, "call_stack", partial(_alike, backbone, True), sample, compute.dtype)
+        return try_path(
+            NAME, backbone, "call_stack", partial(_alike, backbone, True), sample, rounding_of(backbone, compute)
+        )
     finally:
         backbone.call_stack = usual
         backbone.model.train(backbone.training)

@@ -4,7 +4,7 @@ import numpy as np
 import psutil
 import torch
 
-from finetune.data.batch import Batcher, PackedBatch, split_passes
+from finetune.data.batch import Batcher, PackedBatch, ranges
 from finetune.model.backbones.packed import Backbone, Stored
 from finetune.runtime.device import Compute
 
@@ -24,9 +24,9 @@ class StoredStates:
         self._starts = np.concatenate([[0], batcher.costs.cumsum()])
         self._states = torch.empty(int(self._starts[-1]), backbone.source.width, device=compute.device)
         with torch.no_grad(), compute.autocast():
-            for rows in split_passes(np.arange(len(batcher.costs)), batcher.costs, budget):
+            for rows in batcher.passes(np.arange(len(batcher.costs)), budget):
                 (states,) = backbone(batcher.batch(rows, compute.device), [layer])
-                self._states[self._starts[rows[0]] : self._starts[rows[-1] + 1]] = states
+                self._states[ranges(self._starts[rows], batcher.costs[rows])] = states.float()
 
     def of(self, batch: PackedBatch) -> Stored:
         pieces = [self._states[self._starts[row] : self._starts[row + 1]] for row in batch.rows]

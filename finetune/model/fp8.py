@@ -39,6 +39,9 @@ class Fp8Linear(nn.Linear):
         self.register_parameter("bias", bias)
         self.register_buffer("scales", scales)
 
+    def restored(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return restore_rows(self.weight, self.scales, dtype)
+
     def forward(self, inputs: Tensor) -> Tensor:
         if not inputs.requires_grad:
             return self._product(inputs)
@@ -49,7 +52,7 @@ class Fp8Linear(nn.Linear):
         device = inputs.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
         bias = None if self.bias is None else self.bias.to(dtype)
-        return functional.linear(inputs, restore_rows(self.weight, self.scales, dtype), bias)
+        return functional.linear(inputs, self.restored(dtype), bias)
 
 
 def hold_in_fp8(layers: Iterable[nn.Module], device: torch.device) -> None:

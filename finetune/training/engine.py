@@ -4,7 +4,7 @@ One regressor, optimizer and set of fast paths serve every fold of a run.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +19,8 @@ from finetune.console import say
 from finetune.data.batch import Batcher, PackedBatch, split_passes
 from finetune.errors import UserError
 from finetune.fast import stored_states
-from finetune.fast.paths import capture_graphs, speed_up
+from finetune.fast.paths import capture_graphs, speed_up, use_half_weights
+from finetune.fast.sharing import share_prefixes
 from finetune.fast.stored_states import StoredStates
 from finetune.inference.passes import run_passes
 from finetune.model.backbones.packed import PackedBackbone
@@ -79,6 +80,9 @@ class Engine:
         self.compute, self.processes = compute, processes
         self.regressor = Regressor(config, source, compute, len(task.outputs), training=True)
         backbone, head = self.regressor.backbone, self.regressor.head
+        self._has_dropout = bool(config.model.dropout or config.model.attention_dropout or config.adapter.dropout)
+        if isinstance(backbone, PackedBackbone):
+            backbone.has_dropout = self._has_dropout
         self._start = start
         if start:
             self.regressor.load(start.folder, start.with_head)
@@ -99,16 +103,20 @@ class Engine:
         backbone, costs, settings = self.regressor.backbone, self.batcher.costs, self.config.train
         start = self._storable_layer() or 0
         typical = int(costs.mean() * max(1, settings.batch_size / self.processes.count))
-        paths = speed_up(backbone, self.compute, planned_tokens, min(typical, settings.token_budget or typical), start)
+        typical = min(typical, settings.token_budget or typical)
+        paths = self._use_half_weights() + speed_up(backbone, self.compute, planned_tokens, typical, start)
+        layers = self.regressor.head.layers
+        paths += share_prefixes(backbone, self.batcher, self.compute, layers, start)
         self.gradients.stored = self._stored_states(self.batcher)
         self.gradients.budget = settings.token_budget or self._choose_budget()
         if self.gradients.stored:
             paths.append(f"stored states of layer {start}")
-        layers = self.regressor.head.layers
         start = start if self.gradients.stored else 0
         # Frozen layers that run in every pass would get a needless backward pass inside a graph.
         graphable = self.gradients.stored or not self.config.model.freeze_layers
-        if isinstance(backbone, PackedBackbone) and backbone.fused and graphable and not backbone.checkpointing:
+        # A checkpoint repeats its dropout by setting the random state, which cannot be done inside a graph.
+        graphable = graphable and not (self.gradients.checkpointing and self._has_dropout)
+        if isinstance(backbone, PackedBackbone) and backbone.fused and graphable:
             fullest = int(np.sort(costs)[-settings.batch_size :].sum())
             longest = min(int(costs.max()), self.source.position_limit or int(costs.max()))
             tokens = min(fullest, max(self.gradients.budget, int(costs.max())))
@@ -118,6 +126,16 @@ class Engine:
             ):
                 paths.append("CUDA graphs")
         return [*paths, *(["fused optimizer"] if self.optimizer.fuse(self.compute) else [])]
+
+    def _use_half_weights(self) -> list[str]:
+        backbone, compute, first = self.regressor.backbone, self.compute, self.config.model.freeze_layers
+        casts = compute.dtype != torch.float32 and not self.regressor.lora and first < max(self.regressor.head.layers)
+        if compute.fast == "off" or not casts or not isinstance(backbone, PackedBackbone):
+            return []
+        if use_half_weights(backbone, compute, self.optimizer.keep_halves(compute.dtype), first):
+            return ["half-precision weights"]
+        self.optimizer.halves = None
+        return []
 
     def _choose_budget(self) -> int:
         costs = self.batcher.costs
@@ -179,6 +197,7 @@ class Engine:
         found = result[mine]
         if len(mine):
             self.regressor.eval()
+            share_prefixes(self.regressor.backbone, batcher, self.compute, self.regressor.head.layers)
             stored, budget = self._stored_states(batcher), self.compute.inference_budget(self.source.width)
 
             def predict(batch: PackedBatch) -> Tensor:
@@ -207,7 +226,7 @@ class Gradients:
         self.batcher, self.compute, self.processes = batcher, compute, processes
         self.budget = 1
         self.stored: StoredStates | None = None
-        self._checkpointing = False
+        self.checkpointing = False
 
     def __call__(self, rows: np.ndarray, seed: tuple[int, ...]) -> None:
         mine = self.processes.share(rows, self.batcher.costs)
@@ -219,7 +238,7 @@ class Gradients:
         self.optimizer.add_up(self.processes)
 
     def _passes(self, rows: np.ndarray, seed: tuple[int, ...]) -> Iterator[tuple[PackedBatch, Tensor, Tensor]]:
-        for index, part in enumerate(split_passes(rows, self.batcher.costs, self.budget) if len(rows) else ()):
+        for index, part in enumerate(self.batcher.passes(rows, self.budget)):
             # Dropout then depends on the position alone: it is the same after a resume, and in `_errors`.
             self.compute.seed(*seed, self.processes.rank, index)
             batch = self.batcher.batch(part, self.compute.device)
@@ -236,8 +255,7 @@ class Gradients:
         return errors
 
     def _backward(self, rows: np.ndarray, totals: Any, errors: Tensor | None, seed: tuple[int, ...]) -> None:
-        several = len(rows) > 1 and self.batcher.costs[rows].sum() > self.budget
-        if self.objective.needs_errors and errors is None and several:
+        if self.objective.needs_errors and errors is None and len(self.batcher.passes(rows, self.budget)) > 1:
             errors = self._errors(rows, seed)
         for batch, outputs, pooled in self._passes(rows, seed):
             loss = self.objective(outputs, pooled, batch, totals, errors)
@@ -246,7 +264,8 @@ class Gradients:
 
     def rehearse(self, rows: np.ndarray) -> None:
         """One pass that takes a training pass's memory and leaves no gradient."""
-        batch = self.batcher.batch(rows, self.compute.device)
+        # The budget counts tokens that are computed, so none may be shared here.
+        batch = replace(self.batcher.batch(rows, self.compute.device), prefixes=None)
         try:
             with self.compute.autocast():
                 outputs, _ = self.regressor(batch, self.stored and self.stored.of(batch))
@@ -256,7 +275,7 @@ class Gradients:
 
     def use_checkpointing(self) -> None:
         self.regressor.backbone.enable_checkpointing()
-        self._checkpointing = True
+        self.checkpointing = True
 
     def within_memory(self, work: Callable[[], T], rows: np.ndarray) -> T:
         """Run `work`, giving up speed for memory until it fits: graphs, then the budget, then stored activations."""
@@ -272,7 +291,7 @@ class Gradients:
             elif min(self.budget, costs.sum()) > costs.max():
                 self.budget = int(min(self.budget, costs.sum())) // 2
                 change = f"with a token budget of {self.budget:,}"
-            elif not self._checkpointing:
+            elif not self.checkpointing:
                 self.use_checkpointing()
                 change = "with gradient checkpointing"
             else:

@@ -69,7 +69,22 @@ class Optimizer:
         self._first = self.weights.to("cpu", copy=True)
         self._average = torch.empty_like(self.weights) if ema else None
         self._best: Tensor | None = None
+        self._places = places
+        self.halves: Tensor | None = None
         self.restart()
+
+    def keep_halves(self, dtype: torch.dtype) -> dict[torch.nn.Parameter, Tensor]:
+        """Each parameter's copy in `dtype`. Every method here that changes the weights keeps these up to date."""
+        self.halves = self.weights.to(dtype)
+        return {each: self.halves[place].view_as(each).data for each, place in self._places}
+
+    def round_halves(self) -> None:
+        if self.halves is not None:
+            self.halves.copy_(self.weights)
+
+    def _hold(self, weights: Tensor) -> None:
+        self.weights.copy_(weights)
+        self.round_halves()
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
@@ -78,7 +93,7 @@ class Optimizer:
 
     def restart(self) -> None:
         """Go back to the first weights, in the same tensors, with no history."""
-        self.weights.copy_(self._first)
+        self._hold(self._first)
         for each in (self.sums, self.mean, self.square, self.updates, self._streak):
             each.zero_()
         self.loss_scale.fill_(2.0**16 if self._scaled else 1.0)
@@ -87,6 +102,7 @@ class Optimizer:
         """Take up what was written into the first process's parameters or, from a checkpoint, into its `state`."""
         for tensor in self.state().values() if whole_state else [self.weights]:
             processes.copy_from_main(tensor)
+        self.round_halves()
         if self._average is not None and not whole_state:
             self._average.copy_(self.weights)
 
@@ -111,20 +127,21 @@ class Optimizer:
             yield
             return
         before = self.weights.clone()
-        self.weights.copy_(self._average)
+        self._hold(self._average)
         try:
             yield
         finally:
-            self.weights.copy_(before)
+            self._hold(before)
 
     @contextmanager
     def perturbed(self, matrices: list[torch.nn.Parameter], settings: Perturbation) -> Iterator[None]:
         """Hold an adversary's weights, for a gradient that replaces the present one. The loss stays as it was."""
         weights, loss = self.weights.clone(), self.loss.clone()
         perturb(matrices, settings)
+        self.round_halves()
         self.discard_gradient()
         yield
-        self.weights.copy_(weights)
+        self._hold(weights)
         self.loss.copy_(loss)
 
     def track_best(self, wanted: bool) -> None:
@@ -138,7 +155,7 @@ class Optimizer:
         """Hold the weights to keep: the `best` if they are tracked, or any average. Returns whether it is the best."""
         kept = self._best if best and self._best is not None else self._average
         if kept is not None:
-            self.weights.copy_(kept)
+            self._hold(kept)
         return kept is not None and kept is self._best
 
     def step(self, rate: float) -> Tensor:
@@ -173,7 +190,7 @@ class Optimizer:
             self,
             "update",
             fused_update,
-            lambda: sample_steps(self.update, compute),
+            lambda: sample_steps(self.update, compute, self.halves is not None),
             torch.float32,
         )
 
@@ -200,26 +217,35 @@ def plain_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tenso
             maximize=False,
         )
     optimizer.gradient.zero_()
+    optimizer.round_halves()
 
 
 def fused_update(optimizer: Optimizer, rate: float, divisor: Tensor, skip: Tensor) -> None:
     from finetune.fast import adamw as kernel  # Not every platform has Triton.
 
     state = (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.square)
-    kernel.update(state, optimizer.block_settings, optimizer.updates, divisor, skip, rate, CONSTANTS)
+    kernel.update(state, optimizer.block_settings, optimizer.updates, divisor, skip, rate, optimizer.halves, CONSTANTS)
 
 
-def sample_steps(update: Callable[[Optimizer, float, Tensor, Tensor], None], compute: Compute) -> list[Tensor]:
+def sample_steps(
+    update: Callable[[Optimizer, float, Tensor, Tensor], None], compute: Compute, halves: bool = False
+) -> list[Tensor]:
     """The state of a small optimizer after some clipped steps and a skipped one."""
     generator = torch.Generator(compute.device).manual_seed(0)
     parameters = [torch.nn.Parameter(torch.randn(3000, generator=generator, device=compute.device)) for _ in range(2)]
     groups = [ParameterGroup(0.5, 0.2, parameters[:1]), ParameterGroup(0.1, 0.0, parameters[1:])]
     optimizer = Optimizer(groups, 30.0, compute)
     optimizer.update = update
+    if halves:
+        optimizer.keep_halves(compute.dtype)
     for size in (1.0, torch.inf, 0.1, 2.0):
         optimizer.gradient += torch.randn(len(optimizer.gradient), generator=generator, device=compute.device) * size
         optimizer.step(0.7)
-    return [optimizer.weights, optimizer.mean, optimizer.square, optimizer.gradient]
+    state = [optimizer.weights, optimizer.mean, optimizer.square, optimizer.gradient]
+    if optimizer.halves is None:
+        return state
+    # The copy must be exactly the rounded weights, or a resumed run would start from other values.
+    return [*state, (optimizer.halves == optimizer.weights.to(compute.dtype)).all()]
 
 
 @torch.no_grad()

@@ -12,10 +12,13 @@ import torch
 from finetune.fast import paths as fast
 from finetune.fast.graphs import bucket_size
 from finetune.fast.paths import try_path, worst_error
+from finetune.model.attention.sequences import Sequences
+from finetune.model.backbones.deberta import Deberta
 from finetune.model.backbones.load import load_backbone
 from finetune.model.backbones.source import BackboneSource
 from finetune.runtime.device import Compute
 from finetune.training import optimizer
+from finetune.training.engine import Engine
 
 CPU = Compute("fp32", device=torch.device("cpu"))
 
@@ -25,6 +28,10 @@ def check_interpreted(*folders):
 
     steps = [optimizer.sample_steps(update, CPU) for update in (optimizer.fused_update, optimizer.plain_update)]
     assert worst_error(*steps) < 1e-4
+
+    half = Compute("fp16", device=torch.device("cpu"))  # The interpreter does not round to bf16 as a GPU does.
+    steps = [optimizer.sample_steps(update, half, True) for update in (optimizer.fused_update, optimizer.plain_update)]
+    assert worst_error(*steps) < 1e-4 and steps[0][-1]
 
     for folder in folders:
         graphs = []
@@ -101,7 +108,8 @@ def test_buckets_are_few_and_pad_little():
     assert len(set(sizes.values())) <= 100
 
 
-def test_the_optimizer_kernel_compiles_for_a_gpu():
+@pytest.mark.parametrize("halves", [None, "*bf16"])
+def test_the_optimizer_kernel_compiles_for_a_gpu(halves):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
@@ -109,5 +117,75 @@ def test_the_optimizer_kernel_compiles_for_a_gpu():
     from finetune.training.optimizer import CONSTANTS
 
     types = dict.fromkeys(_adamw.arg_names, "*fp32") | {"skip": "*i1", "rate": "fp32"}
-    source = triton.compiler.ASTSource(_adamw, types | dict.fromkeys(CONSTANTS, "constexpr"), CONSTANTS)
-    assert "sqrt" in triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["ptx"]
+    constants = CONSTANTS if halves else CONSTANTS | {"halves": None}
+    source = triton.compiler.ASTSource(
+        _adamw, types | {"halves": halves} | dict.fromkeys(constants, "constexpr"), constants
+    )
+    code = triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["ptx"]
+    assert "sqrt" in code
+    assert ("cvt.rn.bf16" in code) == bool(halves)  # To the nearest, as PyTorch rounds.
+
+
+class Replayed:
+    """Like a CUDA graph, it keeps the dropout rates of its first call."""
+
+    def __init__(self, backbone, *shape):
+        self.backbone, self.rates = backbone, None
+
+    def __call__(self, *inputs):
+        self.rates = self.rates or {each.p for each in self.backbone.modules() if isinstance(each, torch.nn.Dropout)}
+        return self.backbone.stack(*inputs)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The engine chooses its paths as on a GPU, with stand-ins for those that need one."""
+    speed_up = Engine._speed_up
+
+    def choose(engine, tokens):
+        engine.compute.on_gpu = engine.compute.ampere_or_later = True
+        try:
+            return speed_up(engine, tokens)
+        finally:
+            engine.compute.on_gpu = False
+
+    monkeypatch.setattr(Engine, "_speed_up", choose)
+    monkeypatch.setattr(Engine, "_choose_budget", lambda engine: 1000)
+    monkeypatch.setattr(optimizer, "fused_update", optimizer.plain_update)
+    monkeypatch.setattr(fast, "Sequences", lambda bounds, lengths, fused: Sequences(bounds, lengths, False))
+    monkeypatch.setattr(fast, "compile_layer", partial)
+    monkeypatch.setattr(fast, "note_compiled", lambda *_: None)
+    monkeypatch.setattr(fast, "GraphedStack", Replayed)
+    monkeypatch.setattr(Deberta, "why_not_fused", lambda *_: None)
+
+
+GPU_PATHS = ["fused attention", "compiled layers", "CUDA graphs", "fused optimizer"]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "first"),
+    [
+        ("deberta-v3", ["model.dropout=0.1", "model.attention_dropout=0"], "half-precision weights"),
+        ("modernbert", ["model.dropout=0.1", "model.attention_dropout=0"], "half-precision weights"),
+        ("qwen3", ["adapter=qlora", "adapter.dropout=0.1"], "lean layers"),
+    ],
+)
+def test_dropout_outside_attention_keeps_every_path_and_is_not_lost_in_them(
+    engine, as_on_a_gpu, family, overrides, first
+):
+    made = engine(*overrides, "fast=on", "train.precision=bf16", family=family)
+    assert made.fast_paths == [first, *GPU_PATHS]
+    assert 0.1 in made.regressor.backbone.call_stack.rates
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lost"),
+    [
+        (["model.gradient_checkpointing=true"], []),
+        (["model.gradient_checkpointing=true", "adapter.dropout=0.1"], ["CUDA graphs"]),
+        (["model.dropout=0.1"], GPU_PATHS[:3]),
+    ],
+)
+def test_what_checkpointing_and_attention_dropout_turn_off(engine, as_on_a_gpu, overrides, lost):
+    made = engine(*overrides, "adapter=lora", "fast=on", "train.precision=bf16")
+    assert [each for each in GPU_PATHS if each not in made.fast_paths] == lost

@@ -1,5 +1,6 @@
 """The engine on a GPU, against its plain path and against stock transformers."""
 
+import gc
 import signal
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoModel
 
 import finetune
-from finetune.fast.paths import speed_up
+from finetune.fast.paths import multiplies_in_fp8, speed_up
 from finetune.model.backbones.load import load_backbone
 from finetune.model.backbones.source import BackboneSource
 from finetune.runtime.device import Compute
@@ -95,7 +96,7 @@ def test_graphs_and_kernels_give_the_plain_gradient_and_never_wait_for_the_devic
 def test_200_steps_follow_the_plain_paths_loss_curve(engine, backbone, family, adapter):
     options = {"train": tiny.table(400, longest=300), "adapter": adapter, "train.lr": 1e-4, **wide(backbone, family)}
     fast, plain = (engine(f"fast={setting}", **options) for setting in ("on", "off"))
-    assert fast.fast_paths == ALL_PATHS
+    assert fast.fast_paths == ["half-precision weights" if adapter == "none" else "lean layers", *ALL_PATHS]
     steps = np.random.default_rng(0).integers(0, 400, (200, 8))
     ours, theirs = (
         torch.stack([each.step(rows, index, 1 - index / 200) for index, rows in enumerate(steps)]).view(10, 20).mean(1)
@@ -113,6 +114,7 @@ def test_200_steps_follow_the_plain_paths_loss_curve(engine, backbone, family, a
         ("deberta-v1", ["model.dropout=0.1", "train.precision=fp16"]),
         ("roberta", ["model.gradient_checkpointing=true", "model.reinit_layers=1"]),
         ("gemma2", ["adapter=lora"]),
+        ("qwen3", ["adapter=qlora"]),
         ("mpnet", []),
     ],
 )
@@ -127,6 +129,74 @@ def test_a_run_resumes_and_predicts(settings, backbone, monkeypatch, family, ove
     run = train(config)
     np.testing.assert_allclose(tiny.predictions(run), tiny.predictions(calm), atol=0.01)
     pd.testing.assert_frame_equal(finetune.load(run.path).predict(test), run.submission, rtol=0.01)
+
+
+def gradient(made, rows, seed=0):
+    made.optimizer.discard_gradient()
+    made.optimizer.loss_scale.clamp_(max=256)
+    made.gradients(rows, (seed,))
+    return made.optimizer.gradient.clone()
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter", "overrides"),
+    [
+        *(("qwen3", adapter, []) for adapter in ("lora", "qlora", "fp8")),
+        ("qwen2", "qlora", ["train.precision=fp16"]),
+        ("gemma3", "fp8", ["train.precision=fp16"]),
+        ("deberta-v3", "qlora", []),
+        ("llama", "qlora", ["model.gradient_checkpointing=true"]),
+        ("roberta", "none", ["model.gradient_checkpointing=true"]),
+    ],
+)
+def test_lean_and_checkpointed_layers_compile_replay_and_give_the_plain_gradient(
+    engine, backbone, family, adapter, overrides
+):
+    options = {"train": tiny.table(longest=150), "adapter": adapter, **wide(backbone, family)}
+    fast, plain = (engine(*overrides, f"fast={setting}", **options) for setting in ("on", "off"))
+    eight_bit = adapter == "fp8" and multiplies_in_fp8(fast.compute)
+    first = ["half-precision weights" if adapter == "none" else "lean layers", *["fp8 products"] * eight_bit]
+    assert fast.fast_paths == first + ALL_PATHS
+    for index in range(3):  # A new adapter adds nothing, and half of it has no gradient.
+        fast.step(np.arange(8), index)
+    plain.optimizer.weights.copy_(fast.optimizer.weights)
+    for rows in (np.arange(8), np.arange(9, 14)):
+        assert relative(gradient(fast, rows), gradient(plain, rows)) < (0.25 if eight_bit else 0.06)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("deberta-v3", ["model.dropout=0.1", "model.attention_dropout=0"]),
+        ("roberta", ["model.dropout=0.1", "model.attention_dropout=0"]),
+        ("qwen3", ["adapter=qlora", "adapter.dropout=0.3"]),
+    ],
+)
+def test_graphs_draw_dropout_from_the_seed(engine, backbone, family, overrides):
+    made = engine(*overrides, "fast=on", train=tiny.table(longest=150), **wide(backbone, family))
+    assert made.fast_paths[1:] == ALL_PATHS
+    # With the embeddings' dropout off, only the graphs can make two seeds differ.
+    getattr(made.regressor.backbone.model, "embeddings", torch.nn.Identity()).eval()
+    first, again, other = (gradient(made, np.arange(8), seed) for seed in (0, 0, 1))
+    assert 5 * relative(again, first) < relative(other, first) > 0.02
+
+
+def test_fp8_never_has_the_whole_half_precision_model_on_the_card(backbone):
+    source = BackboneSource(backbone("llama", hidden_size=1024, intermediate_size=4096, num_hidden_layers=16))
+    in_half = 2 * sum(each.numel() for each in source.skeleton.parameters())
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    load_backbone(source, adapter="fp8", compute=Compute())
+    assert torch.cuda.max_memory_allocated() - held < 0.8 * in_half
+
+
+def test_a_finished_run_leaves_nothing_on_the_card(settings, backbone):
+    held = []
+    for _ in range(3):
+        train(settings("fast=on", "cv.only=[0]", **wide(backbone, "deberta-v3")))
+        gc.collect()
+        held.append(torch.cuda.memory_allocated())
+    assert held[2] <= held[1]
 
 
 def test_in_fp32_the_token_budget_does_not_change_predictions(trained):

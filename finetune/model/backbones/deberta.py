@@ -74,7 +74,7 @@ class Deberta(PackedBackbone):
         return self.model.embeddings(input_ids=ids, position_ids=positions, token_type_ids=types)
 
     def shared(self, hidden: Tensor, positions: Tensor) -> list[Any]:
-        return [(self.model.encoder.get_rel_embedding(), self.buckets)] * len(self.layers)
+        return [(self.model.encoder.get_rel_embedding().to(self.stream), self.buckets)] * len(self.layers)
 
     @staticmethod
     def apply_layer(layer: Any, hidden: Tensor, shared: Any, sequences: Sequences) -> Tensor:

@@ -64,6 +64,8 @@ class PackedBackbone(Backbone):
         self.shares_with: dict[object, bool] = {}  # Shared prefixes are checked with each set of other paths.
         self.fused = False
         self.checkpointing = False
+        self.has_dropout = True  # Without any, a checkpoint need not save the random state, which a CUDA graph forbids.
+        self.stream = torch.float32  # The type of the states between layers. Lean layers lower it.
         self.call_layer: Callable[..., Tensor] = self.apply_layer
         self.call_stack: Callable[..., list[Tensor]] | None = None
 
@@ -101,12 +103,14 @@ class PackedBackbone(Backbone):
         self, hidden: Tensor, positions: Tensor, sequences: Sequences, start: int, layers: Sequence[int]
     ) -> list[Tensor]:
         """From the output of layer `start` to those of `layers`."""
+        hidden = hidden.to(self.stream)  # Rotary angles take this type too.
         states = {start: hidden}
         shared = self.shared(hidden, positions)
         for index in range(start, max(layers)):
-            inputs = (self.layers[index], hidden, shared[index], sequences)
+            inputs = (self.layers[index], hidden.to(self.stream), shared[index], sequences)
             if self.checkpointing and torch.is_grad_enabled():
-                output = checkpoint(self.call_layer, *inputs, use_reentrant=False, preserve_rng_state=self.training)
+                draws = self.training and self.has_dropout
+                output = checkpoint(self.call_layer, *inputs, use_reentrant=False, preserve_rng_state=draws)
             else:
                 output = self.call_layer(*inputs)
             hidden = self.after_layer(index, hidden, output, positions)

@@ -1,0 +1,5 @@
+# @package _global_
+adapter:
+  kind: fp8
+train:
+  lr: 3.0e-4
