@@ -52,13 +52,13 @@ def span_tokens(encoded: Encoded, rows: pd.DataFrame, data: Data, spans: dict[st
         part = _part(name, span, data)
         starts, ends = offsets[:, index].repeat(encoded.lengths, axis=0).T
         in_part = encoded.arrays["part"] == part
-        for row in np.flatnonzero(encoded.lost[:, part]).tolist():
-            tokens = slice(*encoded.offsets[row : row + 2])
+        for long in np.flatnonzero(encoded.lost[:, part]).tolist():
+            tokens = slice(*encoded.offsets[long : long + 2])
             low, high = _unread(encoded.arrays["span"][tokens][in_part[tokens]], data.cut)
-            if offsets[row, index, 1] > low and offsets[row, index, 0] < high:
+            if offsets[long, index, 1] > low and offsets[long, index, 0] < high:
                 raise UserError(
-                    f"{_place(rows, data, row, name)} lies {'past' if data.cut == 'start' else 'outside'} the "
-                    f"{encoded.lengths[row]:,} tokens that are read. Make the probe with a larger embed.max_length, "
+                    f"{_place(rows, data, long, name)} lies {'past' if data.cut == 'start' else 'outside'} the "
+                    f"{encoded.lengths[long]:,} tokens that are read. Make the probe with a larger embed.max_length, "
                     "or shorten the text."
                 )
         inside = np.flatnonzero(in_part & (token_starts < ends) & (token_ends > starts))
