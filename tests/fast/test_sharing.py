@@ -5,14 +5,18 @@ import pytest
 import torch
 
 from finetune.config.data import Data
+from finetune.config.probes import Embed
 from finetune.data.batch import Batcher
 from finetune.fast.paths import compile_layer, speed_up, worst_error
 from finetune.fast.sharing import NAME, share_prefixes
+from finetune.inference.predictor import PredictOptions
 from finetune.model.attention import sequences, standard
 from finetune.model.backbones.load import load_backbone
-from finetune.model.backbones.packed import Stored
+from finetune.model.backbones.packed import PackedBackbone, Stored
 from finetune.model.backbones.source import BackboneSource
+from finetune.probes.embedder import Embedder
 from finetune.runtime.device import Compute
+from finetune.training.fine_tuned import FineTunedPredictor
 from tests import tiny
 
 CPU = Compute("fp32", device=torch.device("cpu"))
@@ -159,3 +163,36 @@ def test_on_a_gpu(backbone, family, precision, fast):
     _, shared = plain_and_shared(model, batcher, compute)
     with compute.autocast():
         assert worst_error(results(model, shared), expected) < (1e-4 if precision == "fp32" else 0.05)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["pooling=last", "adapter=lora"],
+        ["pooling=layer_mix", "train.token_budget=70"],
+        ["pooling=two_stage", "model.freeze_layers=1"],
+    ],
+)
+def test_a_run_trains_and_predicts_as_it_does_with_fast_off(trained, monkeypatch, overrides):
+    trees, stack_tree = [], PackedBackbone.stack_tree
+    monkeypatch.setattr(PackedBackbone, "stack_tree", lambda *given: trees.append(1) or stack_tree(*given))
+    table = graded(24).query("text != ''")
+    plain = trained(*overrides, "fast=off", "cv.only=[0]", family="qwen3", train=table)
+    assert not trees
+    shared = trained(*overrides, "cv.only=[0]", family="qwen3", train=table)
+    assert len(trees) > 2  # The self-check makes one.
+    np.testing.assert_allclose(tiny.predictions(shared), tiny.predictions(plain), atol=1e-3)
+    trees.clear()
+    found = FineTunedPredictor(plain, PredictOptions()).predict(plain.rows)
+    assert len(trees) > 1
+    np.testing.assert_allclose(found, FineTunedPredictor(plain, PredictOptions(fast="off")).predict(plain.rows), 1e-5)
+
+
+def test_a_probe_pools_the_same_states(backbone):
+    found = {}
+    for fast in ("auto", "off"):
+        embedder = Embedder(backbone("mistral"), Data(text=["text"]), Embed(pooling=["mean", "max", "last"]), fast)
+        batcher = embedder.batcher(graded())
+        found[fast] = np.stack(embedder.embed(batcher))
+        assert (batcher.shared_cost is None) == (fast == "off")
+    np.testing.assert_allclose(found["auto"], found["off"], atol=1e-5)
