@@ -30,7 +30,7 @@ def _project(attention: Any, hidden: Tensor, table: Tensor) -> tuple[Tensor, ...
         )
     if attention.share_att_key:
         # One product for tokens and table together: the table's own would be too small to fill a GPU.
-        both, sizes = torch.cat([hidden, table]), [hidden.shape[0], table.shape[0]]
+        both, sizes = torch.cat(in_compute_precision(hidden, table)), [hidden.shape[0], table.shape[0]]
         query, pos_query = attention.query_proj(both).split(sizes)
         key, pos_key = attention.key_proj(both).split(sizes)
     else:
