@@ -177,9 +177,9 @@ def test_a_run_trains_and_predicts_as_it_does_with_fast_off(trained, monkeypatch
     trees, stack_tree = [], PackedBackbone.stack_tree
     monkeypatch.setattr(PackedBackbone, "stack_tree", lambda *given: trees.append(1) or stack_tree(*given))
     table = graded(24).query("text != ''")
-    plain = trained(*overrides, "fast=off", "cv.only=[0]", family="qwen3", train=table)
+    plain = trained(*overrides, "fast=off", family="qwen3", train=table)
     assert not trees
-    shared = trained(*overrides, "cv.only=[0]", family="qwen3", train=table)
+    shared = trained(*overrides, family="qwen3", train=table)
     assert len(trees) > 2  # The self-check makes one.
     np.testing.assert_allclose(tiny.predictions(shared), tiny.predictions(plain), atol=1e-3)
     trees.clear()
