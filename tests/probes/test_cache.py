@@ -43,6 +43,8 @@ def test_whatever_changes_the_embeddings_misses_the_cache(tmp_path, backbone, co
         {"embed.layers": [1]},
         {"embed.pooling": "last"},
         {"embed.max_length": 6},
+        {"embed.max_length": 6, "data.cut": "end"},
+        {"data.normalize": False},
         {"embed.precision": "bf16"},
         {"embed.spans": SPANS},
         {"embed.spans": dict(reversed(SPANS.items()))},
