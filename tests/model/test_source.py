@@ -74,10 +74,12 @@ def test_the_text_model_of_a_multimodal_checkpoint_is_the_backbone(backbone, fam
         ("t5", "none"),
         ("opt", "none"),
         ("t5", "fp8"),
+        ("mamba", "lora"),
     ],
 )
 def test_unusual_backbones_train_and_predict(one_fold, family, adapter):
-    one_fold(f"adapter.kind={adapter}", family=family)
+    run = one_fold(f"adapter={adapter}", family=family)
+    assert not [name for file in run.path.glob("fold-0/*/*.safetensors") for name in load_file(file) if "rows" in name]
 
 
 def test_the_encoder_of_t5_is_the_backbone(backbone):
