@@ -1,7 +1,21 @@
 """Cross-validated fine-tuning of transformers for scoring text. The functions are in `finetune.api`."""
 
+from typing import TYPE_CHECKING, Any
+
 from finetune.api import blend, export, load, predict, probe, report, rescore, stack, train
 from finetune.errors import UserError
 
+if TYPE_CHECKING:
+    from finetune.inference.scorer import Scorer
+
 __version__ = "0.1.0"
-__all__ = ["UserError", "blend", "export", "load", "predict", "probe", "report", "rescore", "stack", "train"]
+__all__ = ["Scorer", "UserError", "blend", "export", "load", "predict", "probe", "report", "rescore", "stack", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Scorer":
+        raise AttributeError(f"module 'finetune' has no attribute '{name}'")
+    # It needs pandas, which `finetune --help` must not wait for.
+    from finetune.inference.scorer import Scorer
+
+    return Scorer

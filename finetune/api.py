@@ -95,7 +95,7 @@ def stack(
 
 
 def predict(run: Location | None = None, input: Any = None, *, output: Location | None = None, **settings: Any) -> Any:
-    """Score `input` into the file `output`, in constant memory. For a DataFrame, use `load(run).predict(frame)`."""
+    """Score `input` into the file or folder `output`, in constant memory. For a DataFrame, see `load`."""
     return _call("predict", {"run": run, "input": input, "output": output}, settings)[1]
 
 

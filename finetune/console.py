@@ -77,7 +77,8 @@ class Progress:
         """A line starts with `place`, or else the share done. Without `facts`, quick work prints nothing."""
         self._done, now = done, time.monotonic()
         seconds = (now - self._began) * max(self._total - done, 0) / max(done - self._first, 1)
-        text = ", ".join(filter(None, [facts, f"{timedelta(seconds=round(seconds))} left"]))
+        left = f"{timedelta(seconds=round(seconds))} left" if done > self._first or done >= self._total else ""
+        text = ", ".join(filter(None, [facts, left]))
         due = now - self._printed >= _SECONDS_BETWEEN_LINES or done == self._total
         if self._bar:
             self._bar.update(self._task, completed=done, description=text)

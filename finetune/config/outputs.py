@@ -1,38 +1,58 @@
 """Settings for the commands that read a finished run: `predict` and `report`."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from finetune.config.data import MetricName
-from finetune.config.parse import limits
+from finetune.config.data import MetricName, Quoting
+from finetune.config.parse import AS_TYPED, limits
 from finetune.config.rules import Conflicts, Idle, idle_file_settings, missing
 from finetune.config.training import Fast
+from finetune.errors import user_path
 
 
 @dataclass
 class PredictConfig:
     run: str | None = None
+    # A table, a list of them, a folder or a glob.
     input: Any = None
-    # A .csv, .jsonl or .parquet file.
+    # A .csv, .jsonl or .parquet file, or a folder that gets one file for each input file.
     output: str | None = None
     # A sample submission, whose columns and row order the output follows.
     sample: Any = None
     # The input's id column, if it is not the run's. An input that has none is numbered from 0.
-    id: str | None = None
+    id: str | None = field(default=None, metadata=AS_TYPED)
+    # The input's text columns, where they are named otherwise than in training.
+    text: list[str] | None = field(default=None, metadata=AS_TYPED)
+    # Input columns to copy to the output.
+    keep: list[str] = field(default_factory=list, metadata=AS_TYPED)
+    # Which of the run's models predict, such as [fold-0].
+    models: list[str] | None = None
     # These describe `input`, so they are not taken over from the training file.
     encoding: str = "utf-8"
-    columns: list[str] | None = None
+    columns: list[str] | None = field(default=None, metadata=AS_TYPED)
+    quoting: Quoting = "auto"
     # The second table, if it is not the one that the run was trained with.
     join: Any = None
     fast: Fast = "auto"
     # Lets the run import a pooling class from outside finetune.
     trust_code: bool = False
 
+    @property
+    def into_folder(self) -> bool:
+        output = self.output or ""
+        return output.endswith("/") or not Path(output).suffix or user_path(output).is_dir()
+
     def conflicts(self) -> Conflicts:
-        return missing(self, "predict", run="runs/base", input="new.csv", output="scores.csv")
+        yield from missing(self, "predict", run="runs/base", input="new.csv", output="scores.csv")
+        yield (
+            self.sample is not None and self.into_folder,
+            f"sample lays out one file, but output={self.output} is a folder. Name a file, such as submission.csv.",
+        )
 
     def idle(self) -> Idle:
-        return idle_file_settings("", [self.input], [self.sample, self.join])
+        yield from idle_file_settings("", [self.input], [self.sample, self.join])
+        yield "keep", self.sample is not None, "with sample, which decides the output's columns. Remove one of them."
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """A blend's or a stack's models as plain arrays, and predicting with them. A member with no weight is never opened."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import pandas as pd
 from finetune.config.ensemble import Features
 from finetune.ensemble.features import compute_features
 from finetune.errors import UserError
-from finetune.inference.predictor import PredictOptions, Predictor, predictor_for
+from finetune.inference.predictor import Pending, PredictOptions, Predictor, predictor_for
 from finetune.runs.files import FINAL, read_json, write_json
 from finetune.runs.run import Run
 
@@ -77,7 +79,7 @@ def _walk(tree: Tree, inputs: np.ndarray) -> np.ndarray:
     return np.array(tree["value"])[nodes]
 
 
-class EnsemblePredictor:
+class EnsemblePredictor(Predictor):
     def __init__(self, run: Run, options: PredictOptions) -> None:
         self.run, self.options = run, options
         self.features = Features(**run.config["features"]) if "features" in run.config else None
@@ -88,14 +90,18 @@ class EnsemblePredictor:
         self.numeric = list(dict.fromkeys(name for each in needed for name in each.numeric))
         self.extra = list(dict.fromkeys(name for each in needed for name in each.extra))
 
-    def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
-        combiner = self._combiner(model or FINAL)
-        predictions = np.empty((len(combiner.members), len(rows), len(self.run.task.outputs)))
-        for place, index in enumerate(combiner.members):
-            predictions[place] = self._predict_member(index, rows, None if model == FINAL else model)
-        return combiner.apply(predictions, compute_features(rows, self.features) if self.features else None)
+    def prepare(self, rows: pd.DataFrame, models: Sequence[str] | None = None) -> Pending:
+        parts = [self._prepare_model(rows, model) for model in models or [FINAL]]
+        return lambda: np.mean([part() for part in parts], axis=0)
 
-    def _predict_member(self, index: int, rows: pd.DataFrame, model: str | None) -> np.ndarray:
+    def _prepare_model(self, rows: pd.DataFrame, model: str) -> Pending:
+        combiner = self._combiner(model)
+        members = [self._prepare_member(index, rows, None if model == FINAL else model) for index in combiner.members]
+        features = compute_features(rows, self.features) if self.features else None
+        shape = (len(members), len(rows), len(self.run.task.outputs))
+        return lambda: combiner.apply(np.reshape([member() for member in members], shape), features)
+
+    def _prepare_member(self, index: int, rows: pd.DataFrame, model: str | None) -> Pending:
         member, predictor = self._member(index)
         ours, theirs = self.run.data, member.data
         for name in (*theirs.text_columns, *theirs.features, *predictor.numeric, *predictor.extra):
@@ -103,7 +109,12 @@ class EnsemblePredictor:
                 raise UserError(f'{member}, a member of {self.run}, needs the column "{name}". Add it to the table.')
         if theirs.id_column not in rows and ours.id_column in rows:
             rows = rows.assign(**{theirs.id_column: rows[ours.id_column]})
-        return predictor.predict(rows, model)[:, [member.task.outputs.index(name) for name in self.run.task.outputs]]
+        places = [member.task.outputs.index(name) for name in self.run.task.outputs]
+        if self.options.residents.crowded:  # Memory is short, so the members' tokens take turns too.
+            pending: Pending = partial(predictor.predict, rows, model)
+        else:
+            pending = predictor.prepare(rows, [model] if model else None)
+        return lambda: pending()[:, places]
 
     def _combiner(self, model: str) -> Combiner:
         if model not in self._combiners:

@@ -5,62 +5,96 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from html import escape
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from finetune.config.outputs import PredictConfig
+from finetune.config.parse import parse
 from finetune.config.training import Fast
 from finetune.errors import UserError, is_path
-from finetune.inference.predictor import PredictOptions, Predictor, input_settings, predictor_for, read_input
-from finetune.runs.results import prediction_frame
+from finetune.inference.predictor import PredictOptions, Predictor, predictor_for
+from finetune.inference.scoring import Scoring
+from finetune.inference.shards import find_inputs
 from finetune.runs.run import Run
+
+_NOT_FOR_A_CALL = ("run", "input", "output", "sample", "fast", "trust_code")
 
 
 class LoadedRun(Run):
-    """Models are loaded by the first `predict`. With `resident=False`, they are loaded one at a time and not kept."""
+    """Models are loaded by the first `predict`, and stay as far as they fit. With `resident=False`, only one does."""
 
     def __init__(
         self, path: "str | os.PathLike[str]", trust_code: bool = False, *, fast: Fast = "auto", resident: bool = True
     ) -> None:
         super().__init__(path)
-        self.options = PredictOptions(trust_code, fast, resident)
+        self.options = PredictOptions(trust_code, fast, resident, serving=resident)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the path, and loads the models for itself."""
+        return type(self), (self.path,), {"options": replace(self.options)}
 
     @cached_property
     def _predictor(self) -> Predictor:
         return predictor_for(self, self.options)
 
-    @cached_property
-    def _only_column(self) -> str:
-        data, predictor = self.data, self._predictor
-        columns = list(dict.fromkeys([*data.text_columns, *data.features, *predictor.numeric, *predictor.extra]))
-        if len(columns) > 1:
-            raise UserError(f"{self} reads several columns ({', '.join(columns)}). Pass a DataFrame that has them.")
-        return columns[0]
+    def predict(self, source: Any, **settings: Any) -> pd.DataFrame:
+        """The id column and the predictions, for a DataFrame, a column of texts, a path, a glob or a data set.
 
-    def predict(
-        self, source: Any, *, join: Any = None, encoding: str = "utf-8", columns: list[str] | None = None
-    ) -> pd.DataFrame:
-        """The id column and one column per target, for a DataFrame, a list of strings, a path or a data set.
-
+        Keywords are the command's settings: text, keep, models, id, join, encoding, columns and quoting.
         A DataFrame's or a Series' index is kept, so the result can be assigned to it.
         """
-        predictor = self._predictor
-        data = input_settings(self, join=join, encoding=encoding, columns=columns)
+        return self.apply(self.scoring(self.settings(settings)), source)
+
+    def settings(self, given: Mapping[str, Any]) -> PredictConfig:
+        if refused := [key for key in given if key in _NOT_FOR_A_CALL]:
+            raise UserError(f"{refused[0]} is not a setting of a loaded run's predict. Use finetune.predict for it.")
+        return parse(PredictConfig, given) if given else PredictConfig()
+
+    def scoring(self, config: PredictConfig) -> Scoring:
+        return Scoring(self, self._predictor, config)
+
+    def apply(self, scoring: Scoring, source: Any) -> pd.DataFrame:
         if isinstance(source, np.ndarray) and source.ndim != 1:
             raise UserError(f"An array of texts must have one dimension, not {source.ndim}. Or pass a DataFrame.")
         if _is_column(source):
-            source = source if isinstance(source, pd.Series) else _values(source)
-            source, data = pd.DataFrame({self._only_column: source}, copy=False), replace(data, id=None)
+            if len(names := scoring.input_columns) > 1:
+                raise UserError(f"{self} reads several columns ({', '.join(names)}). Pass a DataFrame that has them.")
+            source = pd.DataFrame({names[0]: source if isinstance(source, pd.Series) else _values(source)}, copy=False)
+            scoring.data = replace(scoring.data, id=None)
         elif isinstance(source, str) and not _may_be_a_table(source):
             raise UserError(f'"{source[:80]}" is not a file. To score one text, put it in a list: predict([text]).')
-        data, chunks = read_input(source, data, predictor)
-        frames = [prediction_frame(rows[data.id_column], predictor.predict(rows), self.task) for rows in chunks]
+        elif isinstance(source, str | os.PathLike):
+            source = [each.source for each in find_inputs(source)]
+        frames = [scoring.prepare(chunk)() for chunk in scoring.read(source)]
         result = frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
         if isinstance(source, pd.DataFrame):
             result.index = source.index
         return result
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the table of scores."""
+        record = self.metrics
+        scores = [(f"fold {fold}", score) for fold, score in record.get("folds", {}).items()]
+        scores += record["targets"].items() if len(record.get("targets", ())) > 1 else ()
+        summary = {"CV" if record["complete"] else "CV so far": "cv", "predicting the mean": "baseline", "test": "test"}
+        scores += [(name, record[key]) for name, key in summary.items() if record.get(key) is not None]
+        rows = "".join(
+            f"<tr><th>{escape(name)}</th><td>{'undefined' if score is None else f'{score:,.4f}'}</td></tr>"
+            for name, score in scores
+        )
+        notes = ["It has no folds and no test labels, so it has no score."] * (not scores)
+        if record["selected_on_validation"]:
+            notes.append("Checkpoints were chosen on the validation rows, so the CV score is somewhat optimistic.")
+        table = f"<table><thead><tr><th></th><th>{escape(self.metric)}</th></tr></thead><tbody>{rows}</tbody></table>"
+        # These classes keep Jupyter from reading a name with dollar signs as a formula.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(self.kind)} run <code>{escape(str(self))}</code>'
+            f"</p>{table * bool(scores)}{''.join(f'<p>{note}</p>' for note in notes)}</div>"
+        )
 
 
 def _is_column(source: Any) -> bool:

@@ -1,7 +1,7 @@
 """Prediction with a probe: its backbones' embeddings, then its stored heads."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,9 +10,7 @@ from safetensors.numpy import load_file
 
 from finetune.config.parse import parse
 from finetune.config.probes import ProbeConfig
-from finetune.console import say
-from finetune.errors import UserError
-from finetune.inference.predictor import PredictOptions
+from finetune.inference.predictor import Pending, PredictOptions, Predictor
 from finetune.probes.spans import span_offsets
 from finetune.probes.stored_heads import Arrays, Inputs, apply_head
 from finetune.runs.files import reading
@@ -20,7 +18,9 @@ from finetune.runs.run import Run
 from finetune.tables.copies import fingerprint
 
 if TYPE_CHECKING:
+    from finetune.data.batch import Batcher
     from finetune.probes.embedder import Embedder
+    from finetune.runtime.device import Compute
 
 
 def assemble(vectors: Sequence[np.ndarray], rows: pd.DataFrame, config: ProbeConfig) -> Inputs:
@@ -33,23 +33,26 @@ def assemble(vectors: Sequence[np.ndarray], rows: pd.DataFrame, config: ProbeCon
     return Inputs(embeddings, features, span_offsets(rows, config.data, config.embed.spans))
 
 
-class ProbePredictor:
+class ProbePredictor(Predictor):
     def __init__(self, run: Run, options: PredictOptions) -> None:
         self.run, self.options = run, options
         self.config = parse(ProbeConfig, run.config)
         self.numeric, self.extra = self.config.embed.offset_columns, self.config.embed.mention_columns
-        self._embedders: list[Embedder] = []
         self._heads: dict[str, Arrays] = {}
         self._last: dict[str, Inputs] = {}
 
-    def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
+    def prepare(self, rows: pd.DataFrame, models: Sequence[str] | None = None) -> Pending:
         if not len(rows):
-            return np.empty((0, len(self.run.task.outputs)))
-        if model is None:
-            return self.apply(self._embed(rows), np.arange(len(rows)), self.run.predicting_models)
+            return lambda: np.empty((0, len(self.run.task.outputs)))
+        inputs = self._prepare_inputs(rows)
+        return lambda: self.apply(inputs(), np.arange(len(rows)), models or self.run.predicting_models)
+
+    def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
+        if model is None or not len(rows):
+            return super().predict(rows)
         # A teacher labels the same pool once for each fold, and all folds share the backbones.
         if (key := fingerprint(rows)) not in self._last:
-            self._last = {key: self._embed(rows)}
+            self._last = {key: self._prepare_inputs(rows)()}
         return self.apply(self._last[key], np.arange(len(rows)), [model])
 
     def apply(self, inputs: Inputs, rows: np.ndarray, models: Sequence[str]) -> np.ndarray:
@@ -66,27 +69,23 @@ class ProbePredictor:
             self._heads[model] = arrays
         return arrays
 
-    def _embed(self, rows: pd.DataFrame) -> Inputs:
+    @cached_property
+    def _embedders(self) -> "list[Embedder]":
         from finetune.probes.embedder import Embedder
 
-        if not self._embedders:
-            data, settings, fast = self.config.data, self.config.embed, self.options.fast
-            self._bases = self.run.bases()
-            self._embedders = [Embedder(name, data, settings, fast) for name in self._bases]
-        vectors = []
-        for place, name in enumerate(self._bases):
-            embedder = self._embedders[place]
-            batcher = embedder.batcher(rows)
-            try:
-                vectors += embedder.embed(batcher)
-            except UserError as error:
-                if "not finite in fp16" not in str(error):
-                    raise
-                say(f"{name} overflows in fp16, so it predicts in fp32, which is slower.", every_process=True)
-                embedder.unload()
-                wider = replace(self.config.embed, precision="fp32")
-                embedder = self._embedders[place] = Embedder(name, self.config.data, wider, self.options.fast)
-                vectors += embedder.embed(batcher)
-            if not self.options.resident:
-                embedder.unload()
-        return assemble(vectors, rows, self.config)
+        return [Embedder(name, self.config.data, self.config.embed, self.options.fast) for name in self.run.bases()]
+
+    def _prepare_inputs(self, rows: pd.DataFrame) -> Callable[[], Inputs]:
+        work = [partial(self._embed, embedder, embedder.batcher(rows)) for embedder in self._embedders]
+        use = self.options.residents.use
+        return lambda: assemble([vectors for each in work for vectors in use(each)], rows, self.config)
+
+    def _embed(self, embedder: "Embedder", batcher: "Batcher") -> list[np.ndarray]:
+        self.options.residents.admit(embedder, embedder.source, self._compute, embedder.unload)
+        return embedder.embed(batcher)
+
+    @cached_property
+    def _compute(self) -> "Compute":
+        from finetune.inference.passes import computes_for
+
+        return computes_for(self.config.embed.precision, self.options.fast)[0]

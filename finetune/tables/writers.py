@@ -46,7 +46,7 @@ def _as_text(cells: "pd.Series[str]") -> "pd.Series[str]":
 
 def writer_for(path: Path) -> Writer:
     if (writer := _WRITERS.get(path.suffix.lower())) is None:
-        raise UserError(f"output={path} must end in {', '.join(_WRITERS)}. Rename it.")
+        raise UserError(f"output={path} must end in {', '.join(_WRITERS)}, or in / for a folder. Rename it.")
     return writer
 
 
@@ -59,7 +59,10 @@ def _csv(frames: Iterable[pd.DataFrame], path: Path) -> None:
 def _json_lines(frames: Iterable[pd.DataFrame], path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         for frame in frames:  # pandas' own writer rounds.
-            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in frame.to_dict("records"))
+            for record in frame.to_dict("records"):
+                # JSON has no NaN and no dates, which a kept column may hold.
+                known = {name: None if cell != cell else cell for name, cell in record.items()}
+                file.write(json.dumps(known, ensure_ascii=False, default=str) + "\n")
 
 
 def _parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
@@ -69,9 +72,11 @@ def _parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
     with ExitStack() as stack:
         file = None
         for frame in frames:
-            table = pa.Table.from_pandas(frame, preserve_index=False)
+            # pandas cannot read its own notes on a column of lists.
+            table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
             file = file or stack.enter_context(parquet.ParquetWriter(path, table.schema))
-            file.write_table(table)
+            file.write_table(table.cast(file.schema))
 
 
 _WRITERS: dict[str, Writer] = {".csv": _csv, ".jsonl": _json_lines, ".parquet": _parquet}
+SUFFIXES = tuple(_WRITERS)

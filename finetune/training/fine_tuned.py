@@ -1,7 +1,9 @@
 """Applying the fine-tuned models of a run: to new rows, or with `finetune rescore` to its own at another length."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,8 +17,9 @@ from finetune.data.batch import Batcher, PackedBatch
 from finetune.errors import UserError
 from finetune.fast.paths import speed_up
 from finetune.fast.sharing import share_prefixes
+from finetune.fast.short_inputs import LARGEST, replay_short_inputs
 from finetune.inference.passes import computes_for, spread_passes
-from finetune.inference.predictor import PredictOptions
+from finetune.inference.predictor import Pending, PredictOptions, Predictor
 from finetune.model.regressor import Regressor, make_batcher, new_head, stored_source
 from finetune.runs.dependents import note_needs
 from finetune.runs.files import fold_of, reading
@@ -26,10 +29,32 @@ from finetune.runs.run import Run
 from finetune.runtime.processes import Processes
 
 
-class FineTunedPredictor:
-    numeric: tuple[str, ...] = ()
-    extra: tuple[str, ...] = ()
+class _Loaded:
+    """A regressor on one device. Models that are adapters of one base share it, and take turns in its tensors."""
 
+    def __init__(self, regressor: Regressor) -> None:
+        self.regressor, self.short_calls = regressor, 0
+        adapter = [each.data for name, each in regressor.backbone.named_parameters() if "lora_" in name]
+        self._tensors = [*regressor.head.state_dict().values(), *adapter]
+        self._stored: dict[Path, list[Tensor]] = {}
+        self._current: Path | None = None
+
+    def switch_to(self, folder: Path, keep: bool) -> None:
+        """Values are copied in place, so compiled layers and CUDA graphs serve every model."""
+        if folder == self._current:
+            return
+        self._current = None
+        if folder in self._stored:
+            torch._foreach_copy_(self._tensors, self._stored[folder])
+        else:
+            with reading(folder):
+                self.regressor.load(folder)
+            if keep and self.regressor.lora:
+                self._stored[folder] = [each.clone() for each in self._tensors]
+        self._current = folder
+
+
+class FineTunedPredictor(Predictor):
     def __init__(self, run: Run, options: PredictOptions, length: int | None = None) -> None:
         """`length` stands in for the run's own inference length."""
         self._names, self._options = run.predicting_models, options
@@ -41,49 +66,60 @@ class FineTunedPredictor:
         self._source = stored_source(run.path / self._names[0], self._base)
         self._unit = new_head(self._config, self._source, self._outputs, options.trust_code).unit
         self._computes = computes_for(self._config.train.precision, options.fast)
-        self._loaded: dict[tuple[str, int], Regressor] = {}
+        self._loaded: dict[tuple[str, int], _Loaded] = {}
+        self._tokens_so_far = 0
 
-    def predict(self, rows: pd.DataFrame, model: str | None = None) -> np.ndarray:
-        """`[rows, targets]`: the mean of the run's models, or what the one named gives."""
+    def prepare(self, rows: pd.DataFrame, models: Sequence[str] | None = None) -> Pending:
         if not len(rows):
-            return np.empty((0, self._outputs))
+            return lambda: np.empty((0, self._outputs))
         batcher = make_batcher(rows, self._config, self._source, self._unit, self._length)
-        names = [model] if model else self._names
-        result = sum(self._apply(name, batcher, len(names)) for name in names) / len(names)
-        if not np.isfinite(result).all() and any(each.precision == "fp16" for each in self._computes):
-            say(f"{self._run} overflows in fp16, so it predicts in fp32, which is slower.", every_process=True)
-            self._computes, self._loaded = computes_for("fp32", self._options.fast), {}
-            return self.predict(rows, model)
-        if not np.isfinite(result).all():
+        return partial(self._options.residents.use, partial(self._mean, models or self._names, batcher))
+
+    def _mean(self, names: Sequence[str], batcher: Batcher) -> np.ndarray:
+        result = np.asarray(sum(self._apply(name, batcher, len(names)) for name in names) / len(names))
+        if np.isfinite(result).all():
+            return result
+        if all(each.precision != "fp16" for each in self._computes):
             raise UserError(
                 f"{self._run} gave predictions that are not finite. Its weights may be damaged: train it again."
             )
-        return np.asarray(result)
+        say(f"{self._run} overflows in fp16: going on in fp32.", every_process=True)
+        self._computes = computes_for("fp32", self._options.fast)
+        self._loaded.clear()
+        return self._mean(names, batcher)
 
     def _apply(self, name: str, batcher: Batcher, models: int) -> np.ndarray:
         def load(index: int, tokens: int) -> Callable[[PackedBatch], Tensor]:
-            # One compilation serves all the models, so their tokens together may repay it.
-            regressor = self._regressor(name, index, tokens * models)
-            share_prefixes(regressor.backbone, batcher, self._computes[index], regressor.head.layers)
-            predict = regressor.predict
+            compute, loaded = self._computes[index], self._load(name, index)
+            backbone, layers = loaded.regressor.backbone, loaded.regressor.head.layers
+            # One compilation serves all the models and all later rows. A stream's length is unknown, so it compiles
+            # once the rows so far would have repaid that. A server must not stop to compile for one short text.
+            short = self._options.serving and tokens <= LARGEST
+            speed_up(backbone, compute, tokens * models + (0 if short else self._tokens_so_far))
+            self._tokens_so_far += 0 if index else tokens
+            if short:
+                loaded.short_calls += 1
+                # A program that scores one text and ends would only wait for the capture.
+                if compute.fast == "on" or loaded.short_calls > (models if loaded.regressor.lora else 1):
+                    replay_short_inputs(backbone, compute, layers)
+            share_prefixes(backbone, batcher, compute, layers)
             # Inference mode trims each operation's overhead, but would compile a GPU's layers a second time.
-            return predict if self._computes[index].on_gpu else torch.inference_mode()(predict)
+            return loaded.regressor.predict if compute.on_gpu else torch.inference_mode()(loaded.regressor.predict)
 
         return spread_passes(load, batcher, self._computes, self._source)
 
-    def _regressor(self, name: str, index: int, tokens: int) -> Regressor:
+    def _load(self, name: str, index: int) -> _Loaded:
         compute, folder = self._computes[index], self._run.path / name
-        if (regressor := self._loaded.get((name, index))) is None:
-            source = stored_source(folder, self._base)
-            regressor = Regressor(
-                self._config, source, compute, self._outputs, training=False, trust_code=self._options.trust_code
-            )
-            with reading(folder):
-                regressor.load(folder)
-            if self._options.resident:
-                self._loaded[name, index] = regressor
-        speed_up(regressor.backbone, compute, tokens)
-        return regressor
+        key = (self._base or name, index)
+        # Nothing that is handed over may lead back here, or the weights would outlive this predictor.
+        unload = partial(self._loaded.pop, key, None)
+        self._options.residents.admit((id(self._loaded), key), self._source, compute, unload)
+        if key not in self._loaded:
+            source, trust_code = stored_source(folder, self._base), self._options.trust_code
+            regressor = Regressor(self._config, source, compute, self._outputs, training=False, trust_code=trust_code)
+            self._loaded[key] = _Loaded(regressor)
+        self._loaded[key].switch_to(folder, keep=self._options.resident)
+        return self._loaded[key]
 
 
 def rescore(config: RescoreConfig) -> Run:

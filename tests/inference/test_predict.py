@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import finetune
 from finetune.errors import UserError
-from finetune.inference import predictor as inputs
+from finetune.inference import scoring as inputs
 from finetune.runtime.device import Compute
 from finetune.tables.copies import text_keys
 from finetune.training import fine_tuned as network
@@ -91,10 +91,10 @@ def test_a_member_with_no_weight_is_never_opened(runs):
 def test_chunks_are_written_as_they_come_and_change_nothing(runs, monkeypatch, suffix):
     TEST.to_json("new.jsonl", orient="records", lines=True)
     TEST.to_parquet("new.parquet")
-    sizes, predict = [], network.FineTunedPredictor.predict
+    sizes, prepare = [], network.FineTunedPredictor.prepare
     monkeypatch.setattr(inputs, "CHUNK_ROWS", 4)
     monkeypatch.setattr(
-        network.FineTunedPredictor, "predict", lambda self, rows: sizes.append(len(rows)) or predict(self, rows)
+        network.FineTunedPredictor, "prepare", lambda *given: sizes.append(len(given[1])) or prepare(*given)
     )
     output = finetune.predict(runs.train, f"new.{suffix}", output=f"out/scores.{suffix}")
     read = {"csv": pd.read_csv, "parquet": pd.read_parquet}.get(suffix)

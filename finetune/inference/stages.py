@@ -1,0 +1,32 @@
+"""A run made ready for a long input: its models stay loaded, and rows come in parts that keep every stage busy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from finetune.config.outputs import PredictConfig
+from finetune.console import say
+from finetune.inference.predictor import PredictOptions, predictor_for
+from finetune.inference.scoring import Chunk, Scoring
+from finetune.runs.run import Run
+from finetune.tables.sources import source_name
+
+# For each device: about 30 full passes. Nothing overlaps the first part's tokenising, so a part should be no larger.
+PART_CHARACTERS = {"cpu": 1 << 18, "cuda": 1 << 22}
+
+
+class Stages:
+    def __init__(self, run: Run, config: PredictConfig) -> None:
+        from finetune.inference.passes import devices
+
+        options = PredictOptions(config.trust_code, config.fast)
+        self.scoring, self._residents = Scoring(run, predictor_for(run, options), config), options.residents
+        self._characters = sum(PART_CHARACTERS[device.type] for device in devices())
+        self._told = False
+
+    def read(self, source: Any, *, whole: bool = False) -> Iterator[Chunk]:
+        """With `whole`, and where the models take turns in memory, chunks are not cut into parts."""
+        for chunk in self.scoring.read(source):
+            if chunk.numbered and self.scoring.data.id and not self._told:
+                say(f'{source_name(source)} has no column "{self.scoring.data.id}", so its rows are numbered from 0.')
+                self._told = True
+            yield from [chunk] if whole or self._residents.crowded else self.scoring.split(chunk, self._characters)
