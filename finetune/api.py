@@ -17,16 +17,17 @@ from finetune.config.data import Data
 from finetune.config.parse import setting_types
 
 if TYPE_CHECKING:
+    from finetune.config.training import Fast
     from finetune.inference.loaded import LoadedRun
 
 Location = str | PathLike[str]
 
 
-def load(path: Location, trust_code: bool = False) -> "LoadedRun":
+def load(path: Location, trust_code: bool = False, *, fast: "Fast" = "auto") -> "LoadedRun":
     """Open a run or an export. `trust_code` lets it import a pooling class from outside this package."""
     from finetune.inference.loaded import LoadedRun
 
-    return LoadedRun(path, trust_code=trust_code)
+    return LoadedRun(path, trust_code=trust_code, fast=fast)
 
 
 def compose(command: str, overrides: Sequence[str] = (), *, config_dir: Location | None = None, **values: Any) -> Any:

@@ -8,7 +8,9 @@ from queue import Empty, Full, Queue
 from threading import Event
 from typing import Any, TypeVar
 
-Read, Prepared, Scored = TypeVar("Read"), TypeVar("Prepared"), TypeVar("Scored")
+Read = TypeVar("Read")
+Prepared = TypeVar("Prepared")
+Scored = TypeVar("Scored")
 
 # torch gives up Python's lock for each operation. At the usual 5 ms, a pass of 300 operations would wait 1.5 s to get
 # it back from a thread that is reading or tokenising.

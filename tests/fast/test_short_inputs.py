@@ -68,7 +68,7 @@ def test_a_loaded_run_replays_short_texts(trained, backbone, family, adapter):
     wide = {"model.backbone": backbone(family, hidden_size=128, intermediate_size=256, initializer_range=0.05)}
     path = trained(f"adapter={adapter}", **wide).path
     run, texts = finetune.load(path), list(tiny.table(12, seed=1)["text"])
-    expected = type(run)(path, fast="off").predict(texts)["score"]
+    expected = finetune.load(path, fast="off").predict(texts)["score"]
     for size in (1, 5, 1):
         found = [run.predict(texts[start : start + size])["score"] for start in range(0, 12, size)]
         np.testing.assert_allclose(np.concatenate(found), expected, atol=0.02)
