@@ -14,6 +14,7 @@ from pyarrow import parquet
 import finetune
 from finetune.errors import UserError
 from finetune.inference import residents, stages
+from finetune.inference.predictor import PredictOptions, predictor_for
 from finetune.runs.files import read_json, write_json
 from finetune.training import fine_tuned
 from tests import tiny
@@ -63,15 +64,16 @@ def test_a_gpu_that_runs_out_of_memory_goes_on_with_one_model(folds, monkeypatch
     assert_submission(run.predict(TEST), run)
 
 
-def test_weights_go_with_their_run_and_are_never_pickled(folds):
+def test_weights_go_with_their_predictor_and_are_never_pickled(folds):
     run = finetune.load(folds())
     run.predict(TEST)
     assert len(packed := pickle.dumps(run)) < 1000
     assert_submission(pickle.loads(packed).predict(TEST), run)
-    model = weakref.ref(run._predictor._load("fold-0", 0))
+    predictor = predictor_for(run, PredictOptions())
+    model = weakref.ref(predictor._load("fold-0", 0))
     gc.collect()
     gc.disable()
-    del run
+    del predictor
     left = model()
     gc.enable()
     assert left is None
