@@ -90,23 +90,27 @@ class FineTunedPredictor(Predictor):
 
     def _apply(self, name: str, batcher: Batcher, models: int) -> np.ndarray:
         def load(index: int, tokens: int) -> Callable[[PackedBatch], Tensor]:
-            compute, loaded = self._computes[index], self._load(name, index)
-            backbone, layers = loaded.regressor.backbone, loaded.regressor.head.layers
-            # One compilation serves all the models and all later rows. A stream's length is unknown, so it compiles
-            # once the rows so far would have repaid that. A server must not stop to compile for one short text.
-            short = self._options.serving and tokens <= LARGEST
-            speed_up(backbone, compute, tokens * models + (0 if short else self._tokens_so_far))
-            self._tokens_so_far += 0 if index else tokens
-            if short:
-                loaded.short_calls += 1
-                # A program that scores one text and ends would only wait for the capture.
-                if compute.fast == "on" or loaded.short_calls > (models if loaded.regressor.lora else 1):
-                    replay_short_inputs(backbone, compute, layers)
-            share_prefixes(backbone, batcher, compute, layers)
+            compute, regressor = self._computes[index], self._regressor(name, index, tokens, models)
+            share_prefixes(regressor.backbone, batcher, compute, regressor.head.layers)
             # Inference mode trims each operation's overhead, but would compile a GPU's layers a second time.
-            return loaded.regressor.predict if compute.on_gpu else torch.inference_mode()(loaded.regressor.predict)
+            return regressor.predict if compute.on_gpu else torch.inference_mode()(regressor.predict)
 
         return spread_passes(load, batcher, self._computes, self._source)
+
+    def _regressor(self, name: str, index: int, tokens: int, models: int = 1) -> Regressor:
+        """Loaded, and with the fast paths that suit `tokens` tokens for each of `models` models."""
+        compute, loaded = self._computes[index], self._load(name, index)
+        regressor, short = loaded.regressor, self._options.serving and tokens <= LARGEST
+        # One compilation serves all the models and all later rows. A stream's length is unknown, so it compiles once
+        # the rows so far would have repaid that. A server must not stop to compile for one short text.
+        speed_up(regressor.backbone, compute, tokens * models + (0 if short else self._tokens_so_far))
+        self._tokens_so_far += 0 if index else tokens
+        if short:
+            loaded.short_calls += 1
+            # A program that scores one text and ends would only wait for the capture.
+            if compute.fast == "on" or loaded.short_calls > (models if regressor.lora else 1):
+                replay_short_inputs(regressor.backbone, compute, regressor.head.layers)
+        return regressor
 
     def _load(self, name: str, index: int) -> _Loaded:
         compute, folder = self._computes[index], self._run.path / name

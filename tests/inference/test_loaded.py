@@ -67,7 +67,8 @@ def test_a_gpu_that_runs_out_of_memory_goes_on_with_one_model(folds, monkeypatch
 def test_weights_go_with_their_predictor_and_are_never_pickled(folds):
     run = finetune.load(folds())
     run.predict(TEST)
-    assert len(packed := pickle.dumps(run)) < 1000
+    packed = pickle.dumps(run)
+    assert len(packed) < 1000
     assert_submission(pickle.loads(packed).predict(TEST), run)
     predictor = predictor_for(run, PredictOptions())
     model = weakref.ref(predictor._load("fold-0", 0))

@@ -18,7 +18,8 @@ def assert_scored(found, run, name="score"):
 def test_a_batch_comes_back_as_the_same_kind(folds):
     scorer = finetune.Scorer(folds(), text="body", keep=["topic"])
     for batch in (ROWS, pa.Table.from_pandas(ROWS), {name: ROWS[name].to_numpy() for name in ROWS}):
-        assert type(found := scorer(batch)) is type(batch)
+        found = scorer(batch)
+        assert type(found) is type(batch)
         assert_scored(found.to_pydict() if isinstance(found, pa.Table) else found, folds())
     assert list(scorer(ROWS.drop(columns="id"))) == ["topic", "score"]
     assert scorer(ROWS[:0]).shape == (0, 3)

@@ -125,7 +125,7 @@ def test_plain_peft_opens_a_saved_adapter_to_the_same_states(trained, backbone, 
 
     run = trained("adapter=lora", "train.lr=1e-2", family=family)
     theirs = PeftModel.from_pretrained(AutoModel.from_pretrained(backbone(family)), run.path / "fold-0/adapter")
-    ours = FineTunedPredictor(run, PredictOptions())._load("fold-0", 0).regressor.backbone
+    ours = FineTunedPredictor(run, PredictOptions())._regressor("fold-0", 0, 1).backbone
     batch = tiny.batcher(ours.source).batch(np.arange(1), "cpu")
     expected = theirs(input_ids=batch.ids[None]).last_hidden_state[0]
     torch.testing.assert_close(ours(batch, [3])[0], expected, atol=1e-4, rtol=1e-4)
