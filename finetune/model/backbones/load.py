@@ -143,6 +143,8 @@ def _packed(model: Any, source: BackboneSource) -> PackedBackbone | None:
         return None
     if getattr(source.config, "use_bidirectional_attention", False):
         return None
+    if family is Ministral and "cache_position" in inspect.signature(model.layers[0].forward).parameters:
+        return None  # Early versions of transformers 5 scale its queries by this, and not by the positions.
     if getattr(model, "pooler", None) is not None:
         model.pooler = None
     return family(model, source)
