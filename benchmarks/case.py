@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +10,18 @@ from finetune.api import compose
 from finetune.config.training import TrainConfig
 
 Job = Literal["train", "predict"]
+Card = Literal["h100", "t4"]
 TARGETS = [f"score{number}" for number in range(6)]  # The columns of generated essays, beside "text".
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A table to generate."""
+
+    count: int = 1800
+    full_length: bool = False  # Each text has exactly the maximum length.
+    short: bool = False  # As long as sentence pairs, not essays.
+    prefix: int = 0  # Every text opens with the same tokens, this many.
 
 
 @dataclass(frozen=True)
@@ -24,8 +35,8 @@ class Case:
     repeats: int = 3
     shape: str | None = None
     tokenizer: str | None = None
-    generated: int = 0  # How many essays to generate.
-    full_length: bool = False
+    generated: Texts | None = None
+    card: Card = "h100"  # With "t4", ours takes the code paths of that card, whichever one runs it.
 
     @property
     def max_length(self) -> int:
@@ -33,11 +44,15 @@ class Case:
 
     @property
     def title(self) -> str:
-        config = self.config
-        texts = "essays" if self.generated else str(config.data.train)
-        texts = f"texts of {self.max_length:,} tokens" if self.full_length else f"{texts} cut at {self.max_length:,}"
+        config, made = self.config, self.generated
+        texts = ("short texts" if made.short else "essays") if made else str(config.data.train)
+        texts += f" after {made.prefix:,} shared tokens," if made and made.prefix else ""
+        texts += f" cut at {self.max_length:,}"
+        if made and made.full_length:
+            texts = f"texts of {self.max_length:,} tokens"
+        card = ", a T4's code path" if self.card == "t4" else ""
         adapter = "" if config.adapter.kind == "none" else f", {config.adapter.kind}"
-        return f"{self.shape or config.model.backbone}{adapter}, {texts}, batch {config.train.batch_size}"
+        return f"{self.shape or config.model.backbone}{adapter}, {texts}, batch {config.train.batch_size}{card}"
 
 
 def make_case(
@@ -49,18 +64,19 @@ def make_case(
     tokenizer: str | None = None,
     steps: int = 8,
     repeats: int = 3,
-    texts: int = 1800,
-    full_length: bool = False,
+    texts: Texts,
+    card: Card = "h100",
 ) -> Case:
-    """Check the overrides as `finetune train` does. Without `data.train`, the table is `texts` generated essays."""
+    """Check the overrides as `finetune train` does. Without `data.train`, the table is generated from `texts`."""
     generated = not gives(overrides, "data.train")
     values: dict[str, object] = {"model.backbone": str(scratch / shape)} if shape else {}
     if generated:
         values |= {"train": "essays.parquet", "text": "text", "targets": TARGETS}
     config = compose("train", overrides, config_dir=None, **values)
-    case = Case(job, config, scratch, steps, repeats, shape, tokenizer, texts * generated, full_length)
+    case = Case(job, config, scratch, steps, repeats, shape, tokenizer, texts if generated else None, card)
     if generated:
-        config.data.train = str(scratch / f"{shape}-{texts}-{case.max_length * full_length}.parquet")
+        name = "-".join(map(str, (shape, *astuple(texts), case.max_length * texts.full_length)))
+        config.data.train = str(scratch / f"{name}.parquet")
     return case
 
 

@@ -17,7 +17,7 @@ def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"scripts/{name}", description=description, formatter_class=formatter)
     add = parser.add_argument
     add("overrides", nargs="*", metavar="key=value", help="settings, as for `finetune train`")
-    add("--contenders", type=names, metavar="A,B", help="of ours, stock, tuned, disentangled-flash and flashdeberta")
+    add("--contenders", type=names, metavar="A,B", help="families or variants, such as ours, plain, stock, tuned")
     add("--repeats", type=positive, default=3, help="timed repeats, of which the median counts (default: 3)")
     add("--limit", type=positive, metavar="SECONDS", help="a peer's time for its start-up, and for each case")
     add("--profile", action="store_true", help="print our costliest kernels, and how busy the device is")

@@ -6,7 +6,9 @@ from typing import Literal
 
 from benchmarks.command import check_names
 
-Family = Literal["ours", "stock", "tuned", "disentangled-flash", "flashdeberta"]
+Family = Literal["ours", "plain", "stock", "tuned", "disentangled-flash", "flashdeberta", "liger", "unsloth"]
+# The installs that only the benchmarks need.
+_PACKAGES = {name: name for name in ("disentangled-flash", "flashdeberta", "unsloth")} | {"liger": "liger-kernel"}
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,14 @@ class Contender:
     compiled: bool = False
 
     @property
-    def package(self) -> str | None:
-        """The benchmark-only install that it needs."""
-        return self.family.replace("-", "_") if self.family in ("disentangled-flash", "flashdeberta") else None
+    def is_ours(self) -> bool:
+        """`plain` is ours with `fast=off`."""
+        return self.family in ("ours", "plain")
+
+    @property
+    def preload(self) -> str:
+        """What its worker imports first. Unsloth patches transformers, and must come before it."""
+        return "benchmarks.trial" if self.is_ours else "unsloth" if self.family == "unsloth" else "benchmarks.trainer"
 
     @property
     def process(self) -> str:
@@ -30,13 +37,14 @@ class Contender:
         return "trainer" if self.family in ("stock", "tuned") and not self.compiled else self.family
 
     def obstacle(self, gpu: bool) -> str | None:
-        if self.package and not find_spec(self.package):
-            return f"pip install {self.family} to time it"
-        return "needs a GPU" if self.family == "flashdeberta" and not gpu else None
+        if (package := _PACKAGES.get(self.family)) and not find_spec(package.replace("-", "_")):
+            return f"missing; pip install {package} to time it"
+        return "needs a GPU" if self.family in ("flashdeberta", "liger", "unsloth") and not gpu else None
 
 
 CONTENDERS = (
     Contender("ours", "ours"),
+    Contender("plain", "plain"),
     Contender("stock", "stock"),
     Contender("tuned-grouped", "tuned", grouped=True),
     Contender("tuned-compiled", "tuned", grouped=True, compiled=True),
@@ -44,6 +52,8 @@ CONTENDERS = (
     Contender("disentangled-flash-shuffled", "disentangled-flash"),
     Contender("disentangled-flash-grouped", "disentangled-flash", grouped=True),
     Contender("flashdeberta", "flashdeberta", grouped=True),
+    Contender("liger", "liger", grouped=True),
+    Contender("unsloth", "unsloth", grouped=True),
 )
 FAMILIES = tuple(dict.fromkeys(contender.family for contender in CONTENDERS))
 

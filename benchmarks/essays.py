@@ -5,20 +5,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchmarks.case import TARGETS
+from benchmarks.case import TARGETS, Texts
 from benchmarks.shapes import WORDS
 
 # Measured on 1,800 ELLIPSE essays with DeBERTa-v3's tokenizer. A gamma distribution fits them, padding included.
 MEAN_TOKENS, DEVIATION = 483, 219
+SHORT_TOKENS, SHORT_DEVIATION = 27, 14  # Likewise, on the sentence pairs of STS-B.
 SENTENCE_WORDS, PARAGRAPH_SENTENCES = 22, 4
 
 
-def essays(tokenizer: Any, count: int, length: int | None = None) -> pd.DataFrame:
+def essays(tokenizer: Any, texts: Texts, length: int | None = None) -> pd.DataFrame:
     """A table of `text` and `TARGETS`. With `length`, every text has that many tokens."""
-    random = np.random.default_rng(0)
-    lengths = random.gamma((MEAN_TOKENS / DEVIATION) ** 2, DEVIATION**2 / MEAN_TOKENS, count).astype(int)
+    random, count = np.random.default_rng(0), texts.count
+    mean, deviation = (SHORT_TOKENS, SHORT_DEVIATION) if texts.short else (MEAN_TOKENS, DEVIATION)
+    lengths = random.gamma((mean / deviation) ** 2, deviation**2 / mean, count).astype(int)
     if length:
-        lengths[:] = length
+        lengths[:] = length - texts.prefix
     lengths = np.maximum(lengths - tokenizer.num_special_tokens_to_add(), 1)
 
     words = _one_token_words(tokenizer)
@@ -30,7 +32,8 @@ def essays(tokenizer: Any, count: int, length: int | None = None) -> pd.DataFram
     tokens[stops[::PARAGRAPH_SENTENCES]] = ".\n\n"
 
     table = pd.DataFrame(random.normal(3, 0.6, (count, len(TARGETS))), columns=TARGETS)
-    return table.assign(text=["".join(text).strip() for text in np.split(tokens, lengths.cumsum()[:-1])])
+    prefix = "".join(f" {word}" for word in random.choice(words, texts.prefix))
+    return table.assign(text=[(prefix + "".join(text)).strip() for text in np.split(tokens, lengths.cumsum()[:-1])])
 
 
 def _one_token_words(tokenizer: Any) -> list[str]:

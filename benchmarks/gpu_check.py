@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import tasks
-from benchmarks.case import Case, make_case
+from benchmarks.case import Case, Texts, make_case
 from benchmarks.command import check_names, has_gpu, names, new_parser, run_command
 from benchmarks.contenders import choose
 from benchmarks.race import Heat, Race
@@ -32,7 +32,7 @@ def parser() -> argparse.ArgumentParser:
     parser = new_parser("gpu-check", __doc__)
     add = parser.add_argument
     add("--parts", type=names, default=PARTS, metavar="A,B", help=f"of {', '.join(PARTS)} (default: all)")
-    add("--rows", type=names, default=list(ROWS), metavar="1,2", help="rows of the table of targets (default: all)")
+    add("--rows", type=names, default=list(ROWS)[:6], metavar="1,2", help=f"of 1 to {len(ROWS)} (default: 1 to 6)")
     add("--pytest", type=shlex.split, default=[], metavar="ARGUMENTS", help="for the tests, as in --pytest='-n 4'")
     add("--toy", action="store_true", help="run everything at toy size on the CPU, to check this script")
     return parser
@@ -81,32 +81,17 @@ def gpu_check(options: argparse.Namespace, scratch: Path) -> bool:
 
 
 def _heat(row: Row, options: argparse.Namespace, scratch: Path) -> Heat:
-    length, shape, steps = row.max_length, row.shape, row.steps
-    if options.toy:
-        length, shape, steps = length // 32, f"toy-{shape.partition('-')[0]}", min(steps, 2)
-    # The targets are for a long run, which repays every fast path.
-    overrides = ["fast=on", f"train.batch_size={row.batch_size}", f"train.max_length={length}"]
-    overrides += [f"train.token_budget={row.batch_size * length}"] if row.one_pass else []
-    case = make_case(
-        row.job,
-        [*overrides, *options.overrides],
-        scratch,
-        shape=shape,
-        steps=steps,
-        repeats=options.repeats,
-        texts=80 if row.full_length or options.toy else 1800,
-        full_length=row.full_length,
-    )
+    case = row.case(options.overrides, scratch, options.repeats, options.toy)
     contenders = choose(list(row.contenders))
     chosen = choose(options.contenders) if options.contenders else contenders
-    return Heat(case, [contender for contender in contenders if contender in chosen])
+    return Heat(case, [contender for contender in contenders if contender in chosen], alone=case.shape == "qwen3-8b")
 
 
 def _smoke_case(kind: str, toy: bool, scratch: Path) -> Case:
     """Two folds, so that the second starts from a reset adapter, with an evaluation between epochs."""
     overrides = [f"adapter={kind}", "cv.folds=2", "train.epochs=2", "train.evals_per_epoch=1", "fast=on"]
     overrides.append(f"train.max_length={32 if toy else 512}")
-    return make_case("train", overrides, scratch, shape="toy-deberta" if toy else "deberta-v3-xsmall", texts=48)
+    return make_case("train", overrides, scratch, shape="toy-deberta" if toy else "deberta-v3-xsmall", texts=Texts(48))
 
 
 def _test_outcome(race: Race) -> tuple[bool, str]:

@@ -1,4 +1,4 @@
-"""The public DeBERTa kernels, each set up as its documentation's fastest figures were."""
+"""The public kernel libraries, each set up as its documentation's fastest figures were."""
 
 from collections.abc import Callable
 from itertools import accumulate, chain
@@ -6,6 +6,39 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from benchmarks.workload import Workload
+from finetune.model.adapters import target_modules
+
+
+def check_liger_covers(model_type: str) -> None:
+    """For a family that it does not know, Liger leaves the model as it is and raises nothing."""
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    if model_type not in MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise NotImplementedError(f"it has no kernels for {model_type}")
+
+
+def unsloth_model(work: Workload) -> Any:
+    """Unsloth's own classifier and adapter. It checkpoints by default, which is slower, so that follows our setting."""
+    from unsloth import FastLanguageModel
+
+    source, adapter = work.source, work.config.adapter
+    if adapter.kind == "none" or not source.is_decoder:
+        raise NotImplementedError("it is timed only on decoders with adapters")
+    checkpointing = {"use_gradient_checkpointing": work.config.model.gradient_checkpointing and "unsloth"}
+    model, _ = FastLanguageModel.from_pretrained(
+        source.name,
+        max_seq_length=work.case.max_length,
+        dtype=work.compute.dtype,
+        load_in_4bit=adapter.kind == "qlora",
+        num_labels=work.labels.shape[1],
+        **checkpointing,
+    )
+    model.config.update({"problem_type": "regression", "pad_token_id": source.tokenizer.pad_token_id})
+    names = sorted({name.rpartition(".")[2] for name in target_modules(source, adapter.modules, 0)})
+    sizes = {"r": adapter.rank, "lora_alpha": adapter.alpha, "lora_dropout": adapter.dropout}
+    return FastLanguageModel.get_peft_model(model, target_modules=names, **sizes, **checkpointing)
 
 
 def flashdeberta_class() -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.workload import Workload
 from finetune.fast.paths import speed_up
+from finetune.fast.sharing import share_prefixes
 from finetune.inference.passes import run_passes
 from finetune.model.regressor import Regressor
 from finetune.runtime.processes import Processes
@@ -23,7 +24,7 @@ class Ready(NamedTuple):
     paths: list[str]
 
 
-def training(work: Workload) -> Ready:
+def new_engine(work: Workload) -> Engine:
     """The fast paths are those that a whole run on this table would choose."""
     config, batcher = work.config, work.batcher
     planned = int(batcher.costs.sum()) * config.train.epochs * max(config.cv.folds - 1, 1)
@@ -31,7 +32,11 @@ def training(work: Workload) -> Ready:
         config, Task(config.data.targets), work.source, batcher, work.compute, Processes(alone=True), planned
     )
     engine.begin(Labels(np.arange(len(work.rows)), work.labels, np.ones(len(work.rows)), batcher.features), (0,))
-    indices, adversarial = count(), config.train.awp.rate > 0
+    return engine
+
+
+def training(work: Workload) -> Ready:
+    engine, indices, adversarial = new_engine(work), count(), work.config.train.awp.rate > 0
 
     def run(batches: np.ndarray) -> None:
         losses = [engine.step(rows, next(indices), adversarial=adversarial) for rows in batches]
@@ -48,6 +53,7 @@ def prediction(work: Workload) -> Ready:
     regressor = Regressor(config, work.source, compute, len(config.data.targets), training=False)
     budget = compute.inference_budget(work.source.width)
     paths = speed_up(regressor.backbone, compute, int(work.batcher.costs.sum()) * max(config.cv.folds, 1))
+    paths += share_prefixes(regressor.backbone, work.batcher, compute, regressor.head.layers)
 
     def run(batches: np.ndarray) -> None:
         if not np.isfinite(run_passes(regressor.predict, work.batcher, batches.ravel(), compute, budget)).all():

@@ -20,6 +20,7 @@ HOPELESS = 0.7
 class Heat:
     case: Case
     contenders: Sequence[Contender]
+    alone: bool = False  # The model fills the card, so it cannot be rehearsed beside the others.
 
 
 class Race:
@@ -55,6 +56,9 @@ class Race:
         if heats and not self.gpu:
             # A C++ compiler that is ended at its time limit leaves a broken library in the cache.
             os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(heats[0].case.scratch / "inductor"))
+        if heats:  # Unsloth would write into the working folder, and report its use over the network.
+            os.environ.update(UNSLOTH_COMPILE_LOCATION=str(heats[0].case.scratch / "unsloth"))
+            os.environ.update(UNSLOTH_DISABLE_STATISTICS="1")
         queues: dict[object, list[tuple[Contender, Case]]] = {}
         for heat in heats:
             for contender in heat.contenders:
@@ -62,8 +66,10 @@ class Race:
                     key = self._key(contender, heat.case)
                     queues.setdefault(key, []).append((contender, heat.case))
                     self._worker_for(contender, key)
-        if rehearse and len(queues) > 1:
-            self._rehearse(queues)
+        large = [heat.case for heat in heats if heat.alone]
+        together = {key: queue for key, queue in queues.items() if queue[0][1] not in large}
+        if rehearse and len(together) > 1:
+            self._rehearse(together)
         for heat in heats:
             self.results.begin(heat.case)
             found: dict[Contender, Result] = {}
@@ -81,14 +87,15 @@ class Race:
             yield {contender.name: result for contender, result in found.items()}
 
     def _key(self, contender: Contender, case: Case) -> object:
-        """A GPU's host has the cores to compile for each backbone and job at once."""
-        return (contender.process, case.config.model.backbone, case.job) if self.gpu else contender.process
+        """A GPU's host has the cores to compile for each kind of model and job at once."""
+        kind = (case.config.model.backbone, case.config.adapter.kind, case.config.fast, case.card, case.job)
+        return (contender.process, *kind) if self.gpu else contender.process
 
     def _limit(self, contender: Contender) -> float:
-        return self.limit * (2 if contender.family == "ours" else 1)
+        return self.limit * (2 if contender.is_ours else 1)
 
     def _worker_for(self, contender: Contender, key: object) -> Worker:
-        return self.worker(key, "benchmarks.trial" if contender.family == "ours" else "benchmarks.trainer")
+        return self.worker(key, contender.preload)
 
     def _rehearse(self, queues: dict[object, list[tuple[Contender, Case]]]) -> None:
         """All finish before any is timed, so that none runs out of memory on another's account."""

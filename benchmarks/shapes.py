@@ -6,12 +6,12 @@ from typing import Any
 WORDS = 11_000  # The distinct tokens in generated essays.
 
 
-def _sizes(width: int, depth: int, heads: int, vocabulary: int) -> dict[str, Any]:
+def _sizes(width: int, depth: int, heads: int, vocabulary: int, inner: int | None = None) -> dict[str, Any]:
     return {
         "hidden_size": width,
         "num_hidden_layers": depth,
         "num_attention_heads": heads,
-        "intermediate_size": 4 * width,
+        "intermediate_size": inner or 4 * width,
         "vocab_size": vocabulary,
     }
 
@@ -29,6 +29,11 @@ _DEBERTA_V3 = _DEBERTA | {
     "share_att_key": True,
 }
 _ROBERTA = {"model_type": "roberta", "max_position_embeddings": 514, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
+_MODERNBERT = {"model_type": "modernbert", "local_attention": 128, "max_position_embeddings": 8192}
+# The decoders are published in bf16, and are built in it.
+_DECODER = {"dtype": "bfloat16", "max_position_embeddings": 8192}
+_QWEN3 = _DECODER | {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128}
+_SMOLLM2 = _DECODER | {"model_type": "llama", "num_key_value_heads": 3}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "deberta-v3-xsmall": _DEBERTA_V3 | _sizes(384, 12, 6, 128_100),
@@ -39,12 +44,18 @@ SHAPES: dict[str, dict[str, Any]] = {
     "roberta-base": _ROBERTA | _sizes(768, 12, 12, 50_265),
     "roberta-large": _ROBERTA | _sizes(1024, 24, 16, 50_265),
     "minilm": {"model_type": "bert"} | _sizes(384, 6, 12, 30_522),
+    "modernbert-large": _MODERNBERT | _sizes(1024, 28, 16, 50_368, 2624),
+    "smollm2-135m": _SMOLLM2 | _sizes(576, 30, 9, 49_152, 1536),
+    "qwen3-0.6b": _QWEN3 | _sizes(1024, 28, 16, 151_936, 3072),
+    "qwen3-8b": _QWEN3 | _sizes(4096, 36, 32, 151_936, 12_288),
     "toy-deberta": _DEBERTA_V3 | _sizes(64, 3, 1, 300) | {"position_buckets": 16, "max_position_embeddings": 32},
     "toy-roberta": _ROBERTA | _sizes(64, 3, 1, 300),
+    "toy-modernbert": _MODERNBERT | _sizes(64, 3, 1, 300) | {"local_attention": 16},
+    "toy-qwen3": _QWEN3 | _sizes(64, 3, 2, 300) | {"num_key_value_heads": 1, "head_dim": 32},
 }
 
 
-def save_shape(folder: Path, shape: str, tokenizer: str | None) -> None:
+def save_shape(folder: Path, shape: str, tokenizer: str | None, weights: bool = True) -> None:
     """Write the shape as a backbone folder, with the named tokenizer or a made-up one."""
     import torch
     from transformers import AutoConfig, AutoModel
@@ -53,6 +64,9 @@ def save_shape(folder: Path, shape: str, tokenizer: str | None) -> None:
     from finetune.model.backbones.source import BackboneSource, quiet_transformers
 
     config = AutoConfig.for_model(**SHAPES[shape])
+    if not tokenizer:  # The made-up tokenizer numbers its own special tokens.
+        config.update({key: None for key in config.to_dict() if key.endswith("_token_id") and key != "pad_token_id"})
+        config.pad_token_id = int(config.pad_token_id == 1)
     config.save_pretrained(folder)
     words = BackboneSource(folder, tokenizer).tokenizer if tokenizer else _made_up_tokenizer(config)
     if len(words) > config.vocab_size:
@@ -61,12 +75,14 @@ def save_shape(folder: Path, shape: str, tokenizer: str | None) -> None:
             "Name that backbone's own tokenizer."
         )
     words.save_pretrained(folder)
+    if not weights:
+        return
     torch.manual_seed(0)
-    # Drawing 435 million random numbers takes a CPU several seconds.
+    # Drawing 8 billion random numbers would take a CPU minutes.
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModel.from_config(config)
     with quiet_transformers():
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, max_shard_size="4GB")  # A shard passes through the host's memory whole.
 
 
 def _made_up_tokenizer(config: Any) -> Any:

@@ -41,6 +41,12 @@ def pooling_costs(case: Case) -> dict[str, float]:
     return heads.pooling_costs(case)
 
 
+def count_bytes(case: Case) -> dict[str, Any]:
+    from benchmarks import fake_card
+
+    return fake_card.count_step(case)
+
+
 def whole_run(case: Case, frozen: bool) -> dict[str, Any]:
     from benchmarks import whole_runs
 

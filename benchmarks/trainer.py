@@ -1,4 +1,4 @@
-"""The transformers Trainer: stock, tuned, or driving one of the public kernels."""
+"""The transformers Trainer: stock, tuned, or driving one of the public kernel libraries."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from benchmarks.contenders import Contender
-from benchmarks.kernels import PackedDisentangledFlash, flashdeberta_class, pack
+from benchmarks.kernels import PackedDisentangledFlash, check_liger_covers, flashdeberta_class, pack, unsloth_model
 from benchmarks.stopwatch import Stopwatch
 from benchmarks.workload import Workload
 from finetune.model.adapters import four_bit_options, target_modules
@@ -38,6 +38,8 @@ class Peer:
 
     @property
     def note(self) -> str:
+        if self.work.config.adapter.kind == "fp8":
+            return "LoRA over half-precision weights"
         return f"batch {self.batch_size}, half-precision weights" if self.half_weights else ""
 
     def train(self, warm_up: np.ndarray, batches: np.ndarray, stopwatch: Stopwatch) -> None:
@@ -79,17 +81,28 @@ class Peer:
     def _load(self, shallow: bool) -> nn.Module:
         work, family = self.work, self.contender.family
         source, adapter, compute = work.source, work.config.adapter, work.compute
-        if self.contender.package and source.config.model_type != "deberta-v2":
+        for_deberta = family in ("disentangled-flash", "flashdeberta")
+        if for_deberta and source.config.model_type != "deberta-v2":
             raise NotImplementedError("it covers DeBERTa v2 and v3 only")
-        if self.contender.package and adapter.kind != "none":
+        if for_deberta and adapter.kind != "none":
             raise NotImplementedError("it is not timed with adapters")
+        if family in ("liger", "unsloth") and not self.training:
+            raise NotImplementedError("it is timed only in training")
+        if family == "liger":
+            check_liger_covers(source.config.model_type)
         if source.tokenizer.pad_token is None:
             source.tokenizer.pad_token = source.tokenizer.eos_token
+        if family == "unsloth":
+            return unsloth_model(work)
         changes = {"num_labels": work.labels.shape[1], "problem_type": "regression"}
         config = AutoConfig.from_pretrained(source.name, pad_token_id=source.tokenizer.pad_token_id, **changes)
         if self.tuned:
             config.update({key: 0.0 for key, rate in config.to_dict().items() if "drop" in key and type(rate) is float})
-        options: dict[str, Any] = {"dtype": compute.dtype if self.half_weights else torch.float32}
+        # A frozen base needs no more precision than the products have.
+        half = self.half_weights or (self.tuned and adapter.kind != "none")
+        options: dict[str, Any] = {"dtype": compute.dtype if half else torch.float32}
+        options |= {"device_map": {"": compute.device}} if source.is_decoder else {}
+        config.use_cache = False
         options |= four_bit_options(compute) if adapter.kind == "qlora" else {}
         loader = flashdeberta_class() if family == "flashdeberta" else AutoModelForSequenceClassification
         model = source.read(loader, "weights", config=config, **options)
@@ -130,6 +143,9 @@ class Peer:
             disable_tqdm=True,
             logging_nan_inf_filter=not self.tuned,  # It waits for the GPU in every step.
             remove_unused_columns=False,
+            use_liger_kernel=self.contender.family == "liger",
+            # That kernel would put a language model's forward pass in place of the regressor's.
+            liger_kernel_config={"fused_linear_cross_entropy": False},
         )
         # Matrix units want aligned lengths.
         multiple = 16 if self.tuned and compute.on_gpu else None

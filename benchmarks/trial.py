@@ -1,9 +1,12 @@
 """One contender on one case, inside a worker."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import ours
 from benchmarks.case import Case, Result
@@ -15,17 +18,20 @@ from benchmarks.workers import ask_for_quiet
 from benchmarks.workload import Workload
 from finetune.console import say
 
+_T4_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 def time_contender(contender: Contender, case: Case, floor: float, profiled: bool) -> Result:
     """It stops after one repeat if that is slower than `floor` tokens a second."""
     say(f"--- {contender.name}: {case.job} {case.title}")
-    work, stopwatch = Workload(case), Stopwatch(case.repeats, floor)
+    work, stopwatch = _workload(contender, case), Stopwatch(case.repeats, floor)
     release_memory()
     if contender.family == "stock":
         ask_for_quiet()  # It may fill the card, and tests that run beside it would then fail.
     left_over = torch.cuda.memory_allocated() / 2**30 if work.compute.on_gpu else 0
     try:
-        result = _run(contender, work, stopwatch, profiled)
+        with sdpa_kernel(_T4_KERNELS) if case.card == "t4" else nullcontext():
+            result = _run(contender, work, stopwatch, profiled)
     except RuntimeError as error:
         # Stock DeBERTa's TorchScript functions raise it as a plain RuntimeError.
         if "out of memory" not in str(error):
@@ -40,7 +46,11 @@ def time_contender(contender: Contender, case: Case, floor: float, profiled: boo
 def rehearse(contender: Contender, case: Case) -> None:
     """Run only the warm-up, so that the compilers' caches are full when this contender's turn comes."""
     say(f"--- rehearsing {contender.name}: {case.job} {case.title}")
-    _run(contender, Workload(case), Stopwatch(repeats=0), profiled=False)
+    _run(contender, _workload(contender, case), Stopwatch(repeats=0), profiled=False)
+
+
+def _workload(contender: Contender, case: Case) -> Workload:
+    return Workload(replace(case, config=replace(case.config, fast="off")) if contender.family == "plain" else case)
 
 
 def _run(contender: Contender, work: Workload, stopwatch: Stopwatch, profiled: bool) -> Result:
@@ -49,7 +59,7 @@ def _run(contender: Contender, work: Workload, stopwatch: Stopwatch, profiled: b
     kernels = work.compute.on_gpu and contender.process != "trainer"
     warm_up = work.warm_up(batches, kernels or contender.compiled or rehearsing)
     result = Result(tokens=work.tokens(batches), flops=_flops(work, batches))
-    if contender.family == "ours":
+    if contender.is_ours:
         run, paths = ours.training(work) if training else ours.prediction(work)
         run(warm_up)
         stopwatch.time(partial(run, batches), result.tokens)

@@ -16,32 +16,35 @@ from finetune.runtime.device import Compute
 from finetune.tables.rows import load_rows
 
 
-def prepare(case: Case) -> BackboneSource:
+def prepare(case: Case, weights: bool = True) -> BackboneSource:
     """Write the case's shape and essays, unless another worker has."""
     backbone = case.config.model.backbone
     with FileLock(case.scratch / f"{case.shape}.lock"):
         if case.shape and not Path(backbone).exists():
             # Not `atomic_folder`, which would wait for gigabytes of scratch to reach the disk.
             unfinished = case.scratch / f"{case.shape}.unfinished"
-            save_shape(unfinished, case.shape, case.tokenizer)
+            save_shape(unfinished, case.shape, case.tokenizer, weights)
             unfinished.rename(backbone)
     source = BackboneSource(backbone)
     if case.generated:
         table = Path(case.config.data.train)
         with FileLock(table.with_suffix(".lock")):
             if not table.exists():
-                length = case.max_length if case.full_length else None
+                length = case.max_length if case.generated.full_length else None
                 with atomic_file(table) as file:
                     essays(source.tokenizer, case.generated, length).to_parquet(file)
     return source
 
 
 class Workload:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, weights: bool = True) -> None:
         self.case, self.config = case, case.config
         config = case.config
-        self.source = prepare(case)
+        self.source = prepare(case, weights)
         self.compute = Compute(config.train.precision, config.fast)
+        if case.card == "t4" and self.compute.on_gpu:
+            self.compute = Compute("fp16" if config.train.precision == "auto" else config.train.precision, config.fast)
+            self.compute.ampere_or_later = False
         self.rows = load_rows(config.data.train, config.data, labels="required")
         self.labels = self.rows[config.data.targets].to_numpy(float)
         unit = new_head(config, self.source, len(config.data.targets)).unit

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks.case import Result
-from benchmarks.essays import essays
+from benchmarks.case import Result, Texts
+from benchmarks.contenders import choose
+from benchmarks.essays import SHORT_TOKENS, essays
 from benchmarks.sampling import sample
 from benchmarks.shapes import SHAPES
 from benchmarks.table import judge
@@ -39,12 +40,33 @@ def test_too_small_a_table_is_refused():
 def test_generated_essays_have_the_lengths_asked_for():
     tokenizer = tiny.tokenizer()
 
-    def lengths(*arguments):
-        return np.array([len(ids) for ids in tokenizer(essays(tokenizer, *arguments).text.tolist())["input_ids"]])
+    def lengths(count, length=None):
+        table = essays(tokenizer, Texts(count), length)
+        return np.array([len(ids) for ids in tokenizer(table.text.tolist())["input_ids"]])
 
     assert set(lengths(5, 77)) == {77}
     natural = lengths(300)
     assert (natural.mean(), natural.std()) == pytest.approx((483, 219), rel=0.1)
+
+
+def test_short_texts_follow_a_prefix_of_the_length_asked_for():
+    tokenizer = tiny.tokenizer()
+    texts = tokenizer(essays(tokenizer, Texts(300, short=True, prefix=40)).text.tolist())["input_ids"]
+    assert len({tuple(ids[:41]) for ids in texts}) == 1 < len({tuple(ids[:42]) for ids in texts})  # After [CLS].
+    assert np.mean([len(ids) for ids in texts]) == pytest.approx(40 + SHORT_TOKENS, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "millions"), [("qwen3-8b", 7568), ("qwen3-0.6b", 596), ("modernbert-large", 395), ("smollm2-135m", 135)]
+)
+def test_a_shape_has_the_published_number_of_parameters(shape, millions):
+    """That of Qwen3-8B, 8,191 million, includes 622 for an output layer that is not used."""
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    with torch.device("meta"):
+        model = AutoModel.from_config(AutoConfig.for_model(**SHAPES[shape]))
+    assert round(model.num_parameters() / 1e6) == millions
 
 
 def test_the_operation_count_is_pytorch_s_own():
@@ -87,3 +109,22 @@ def test_a_target_is_judged_against_the_fastest_peer_that_finished():
 def test_running_out_of_memory_is_only_a_bound(ours, ran_out, verdict):
     results = {"ours": Result(1, [1.0], memory=ours), "stock": Result(memory=75, out_of_memory=ran_out)}
     assert judge("memory", 1 / 3, results, None).endswith(verdict)
+
+
+def test_speed_memory_and_liger_targets():
+    results = {
+        "ours": Result(900, [1.0], memory=27 * 2**30),
+        "liger": Result(400, [1.0]),
+        "unsloth": Result(800, [1.0]),
+    }
+    assert judge("tokens a second", 1000, results, None) == "900 tokens a second (target 1,000): MISSED"
+    assert judge("GiB", 26, results, None) == "27.0 GiB (target 26): MISSED"
+    assert judge("liger", 2, results, None) == "2.25 x liger (target 2 x liger): met"
+    assert judge("liger", 2, results | {"liger": Result(note="missing")}, None) == "liger: not measured"
+
+
+def test_a_peer_that_is_not_installed_is_named_as_missing(monkeypatch):
+    monkeypatch.setattr("benchmarks.contenders.find_spec", lambda name: name == "unsloth")
+    liger, unsloth = choose(["liger", "unsloth"])
+    assert liger.obstacle(gpu=True) == "missing; pip install liger-kernel to time it"
+    assert (unsloth.obstacle(gpu=True), unsloth.obstacle(gpu=False)) == (None, "needs a GPU")
