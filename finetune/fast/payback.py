@@ -14,8 +14,8 @@ from finetune.runtime.device import Compute
 # Seconds that an H100 saves in training, for each token, layer and unit of width: (rotary family, adapter) -> saving.
 # A slower card saves more, so it never compiles too soon.
 _SAVING = {(False, False): 4.8e-11, (False, True): 9e-11, (True, False): 1.9e-10, (True, True): 2.5e-10}
-# With a warm cache, the layer is still traced and checked.
-_COLD_SECONDS, _WARM_SECONDS = 15.0, 5.0
+# The first was measured on that card. With a warm cache, the layer is still traced and checked.
+_COLD_SECONDS, _WARM_SECONDS = 12.0, 5.0
 # Prediction has no backward pass to save on, or to compile.
 _PREDICTION_SAVING, _PREDICTION_COST = 1 / 3, 1 / 2
 
