@@ -17,14 +17,19 @@ def export(config: ExportConfig) -> Path:
     run, out = Run(config.run), user_path(config.out)
     run.require_weights()
     # Only settings that are in use, so that a new one leaves earlier exports as they are.
-    settings = {key: value for key, value in vars(config).items() if value and key not in ("run", "out")}
-    made_from = {"run": run.fingerprint, "format": "bundle"} | settings
+    settings = {key: value for key, value in vars(config).items() if value and key not in ("run", "out", "trust_code")}
+    made_from = {"run": run.fingerprint} | settings
     if not is_main_process() or holds_export(out, made_from):
         say(f"{out} already holds this export.")
         return out
     _require_room(out)
     with atomic_folder(out.resolve()) as folder:
-        lines = write_bundle(run, folder, out, config.half)
+        if config.format == "bundle":
+            lines = write_bundle(run, folder, out, config.half)
+        else:
+            from finetune.exporting.standard_formats import write_standard
+
+            lines = write_standard(run, folder, out, config)
         write_receipt(folder, made_from)
     total = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     say(f"Exported {run} to {out} ({size(total)}). To predict with it, paste this, also in README.md there:\n")

@@ -14,6 +14,8 @@ from finetune.data.offsets import UNITS
 from finetune.errors import UserError, suggest
 from finetune.model.backbones.source import resolve_layers
 from finetune.model.plugins import build
+from finetune.model.pooling import StockPooling
+from finetune.model.scaling import TargetScaling
 
 Scaling = Literal["standard", "range"]
 
@@ -21,15 +23,13 @@ Scaling = Literal["standard", "range"]
 # vector's hundreds, and barely learned in a short run. A layer of this width, amplified, gives it a comparable voice.
 FEATURE_WIDTH = 64
 FEATURE_VOLUME = 8.0
+# In standard deviations. An output layer with no bias makes the mean out of the states, and their noise grows with it.
+FARTHEST_WITHOUT_BIAS = 10
 
 
-class Head(nn.Module):
+class Head(TargetScaling):
     """Its scaling is kept in float64 buffers, so move it between devices but never cast it."""
 
-    target_shift: Tensor
-    target_scale: Tensor
-    target_start: Tensor
-    squashed: Tensor
     feature_mean: Tensor
     feature_gain: Tensor
 
@@ -45,7 +45,7 @@ class Head(nn.Module):
         family: Any = None,
     ) -> None:
         """`family` is the backbone's transformers config."""
-        super().__init__()
+        super().__init__(outputs)
         self.layers = resolve_layers(pooling.layers, depth, "pooling.layers")
         if pooling.mix == "learned" and len(self.layers) == 1:
             raise UserError("pooling.mix=learned does nothing with one layer. List several in pooling.layers.")
@@ -54,20 +54,22 @@ class Head(nn.Module):
         width *= len(self.layers) if self.mix is None else 1
         known = {"width": width, "targets": outputs, "backbone_config": family}
         self.pooling = build("pooling", pooling._target_, pooling.options, trust_code=trust_code, **known)
+        stock = self.pooling.stock if isinstance(self.pooling, StockPooling) else None
+        extras = {"pooling.layers": not self._top_only, "pooling.part": pooling.part, "data.features": features}
+        if stock and (extra := next((key for key, used in extras.items() if used), None)):
+            raise UserError(f"A stock head has no place for {extra}. Remove it, or choose another pooling.")
         self.unit: str | None = getattr(self.pooling, "unit", None)
         shape = _pooled_shape(self.pooling, self.unit, width, outputs)
         self.pooled_width = shape.numel()
 
         self.features = nn.Sequential(nn.Linear(features, FEATURE_WIDTH), nn.GELU()) if features else None
-        self.output = nn.Linear(shape[-1] + (FEATURE_WIDTH if features else 0), outputs)
+        bias = stock is None or stock.output_bias
+        self.output = nn.Linear(shape[-1] + (FEATURE_WIDTH if features else 0), outputs, bias)
         # Near zero, so that training starts from the mean; not zero, so that the first step reaches the backbone.
         nn.init.normal_(self.output.weight, std=0.02 / self.output.in_features**0.5)
-        nn.init.zeros_(self.output.bias)
+        if bias:
+            nn.init.zeros_(self.output.bias)
 
-        self.register_buffer("target_shift", torch.zeros(outputs, dtype=torch.float64))
-        self.register_buffer("target_scale", torch.ones(outputs, dtype=torch.float64))
-        self.register_buffer("target_start", torch.zeros(outputs))
-        self.register_buffer("squashed", torch.tensor(False))
         self.register_buffer("feature_mean", torch.zeros(features, dtype=torch.float64))
         self.register_buffer("feature_gain", torch.ones(features, dtype=torch.float64))
 
@@ -85,7 +87,7 @@ class Head(nn.Module):
             inputs = torch.cat(
                 [pooled, extra if pooled.ndim == 2 else extra[:, None].expand(*pooled.shape[:2], -1)], -1
             )
-        bias = self.output.bias + self.target_start
+        bias = self.target_start if self.output.bias is None else self.output.bias + self.target_start
         if pooled.ndim == 2:
             return functional.linear(inputs, self.output.weight, bias), pooled
         return (inputs * self.output.weight).sum(-1) + bias, pooled.flatten(1)
@@ -109,6 +111,11 @@ class Head(nn.Module):
         if scaling == "range":
             share = np.divide(mean - low, high - low, out=np.full_like(mean, 0.5), where=high > low)
             values = {"target_shift": low, "target_scale": high - low, "target_start": np.log(share / (1 - share))}
+        if self.output.bias is None:
+            values["target_start"] = np.zeros_like(mean)
+            if scaling == "standard":
+                _require_near_zero(mean, spread)
+                values["target_shift"] = np.zeros_like(mean)
         if self.features is not None and features is not None:
             mean, spread, _, _ = _statistics(features)
             gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
@@ -117,16 +124,14 @@ class Head(nn.Module):
             self.get_buffer(name).copy_(torch.from_numpy(value))
         self.squashed.fill_(scaling == "range")
 
-    def scale_labels(self, labels: np.ndarray) -> np.ndarray:
-        """Labels on the scale that the loss sees. NaN stays NaN."""
-        shift, scale = self.target_shift.cpu().numpy(), self.target_scale.cpu().numpy()
-        scaled = (labels - shift) / np.where(scale > 0, scale, np.inf)
-        return np.where(scale > 0, scaled.clip(0, 1), scaled + 0.5) if self.squashed else scaled
 
-    def to_units(self, outputs: Tensor) -> Tensor:
-        """Outputs as float64 predictions in the targets' own units."""
-        outputs = outputs.double()
-        return self.target_shift.addcmul(torch.where(self.squashed, outputs.sigmoid(), outputs), self.target_scale)
+def _require_near_zero(mean: np.ndarray, spread: np.ndarray) -> None:
+    if (far := abs(mean) > FARTHEST_WITHOUT_BIAS * spread).any():
+        raise UserError(
+            f"A decoder's stock head has no bias, so it cannot learn a target whose mean, {mean[far][0]:,.4g}, is so "
+            f"far from 0 beside its standard deviation, {spread[far][0]:,.4g}. Subtract a round number from that "
+            "target, or use pooling=last."
+        )
 
 
 def _statistics(table: np.ndarray) -> np.ndarray:

@@ -1,10 +1,12 @@
 """Poolings: from token states to one vector a text.
 
 Each is a module whose `forward(hidden: [tokens, width], batch)` gives `[texts, size]`, or `[texts, targets, size]` for
-a vector per target. A constructor that names `width` or `targets` is given them; its other arguments are settings.
+a vector per target. A constructor that names `width`, `targets` or `backbone_config` is given them; its other
+arguments are settings.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +14,12 @@ from torch import Tensor, nn
 from finetune.data.batch import PackedBatch, Segments
 from finetune.data.offsets import UNITS
 from finetune.errors import UserError, suggest
+from finetune.model.stock import stock_head
 
 # Narrow on purpose: a scorer as wide as a small backbone costs a good share of one of its layers.
 HIDDEN = 64
+# A stock head's square layer starts as the identity, and learns at this share of the head's rate: about the backbone's.
+DENSE_PACE = 0.05
 
 
 class MeanPooling(nn.Module):
@@ -57,6 +62,39 @@ class PerTargetPooling(nn.Module):
 
     def forward(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
         return batch.texts.attend(hidden[:, None, :], self.scorer(hidden)[:, :, None])
+
+
+class StockPooling(nn.Module):
+    """The family's own head up to its output layer, so that stock transformers can load the trained model."""
+
+    def __init__(self, width: int, backbone_config: Any) -> None:
+        from transformers.activations import ACT2FN
+
+        super().__init__()
+        self.stock = stock = stock_head(backbone_config)
+        self.change = nn.Linear(width, width, stock.dense_bias) if stock.dense else None
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        self.activation = ACT2FN[stock.activation]
+        self.norm = (
+            nn.LayerNorm(width, backbone_config.norm_eps, bias=backbone_config.norm_bias) if stock.norm else None
+        )
+
+    def forward(self, hidden: Tensor, batch: PackedBatch) -> Tensor:
+        pooled = getattr(batch.texts, self.stock.pools)(hidden)
+        if self.change is not None:
+            pooled = self.activation(pooled + DENSE_PACE * self.change(pooled))
+        return pooled if self.norm is None else self.norm(pooled)
+
+    def stock_state(self) -> dict[str, Tensor]:
+        """Its weights as the stock class names and applies them."""
+        state = {}
+        if self.change is not None:
+            state = {f"{self.stock.dense}.{name}": DENSE_PACE * each for name, each in self.change.state_dict().items()}
+            state[f"{self.stock.dense}.weight"].diagonal().add_(1)
+        if self.norm is not None:
+            state |= {f"{self.stock.norm}.{name}": each for name, each in self.norm.state_dict().items()}
+        return state
 
 
 class TwoStagePooling(nn.Module):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from torch.nn import functional
+from transformers import BertConfig, LlamaConfig, XLNetConfig
 
 from finetune.config.data import Data
 from finetune.config.parse import parse
@@ -22,16 +23,17 @@ TEXTS = ["", "clear", "no end to the story", " \n\n ", "...", *tiny.table(5).tex
 ROWS = pd.DataFrame({"text": TEXTS, "other": ["", "the idea. a point", *TEXTS[:1:-1]]})
 SHIPPED = group("pooling")
 STAGES = itertools.product(["word", "sentence", "paragraph"], ["mean", "attention"], ["mean", "attention", "lstm"])
+# A stock head takes no features or parts. tests/exporting compares it with the stock classes themselves.
 POOLINGS = (
-    SHIPPED
+    {name: each for name, each in SHIPPED.items() if name != "stock"}
     | {f"{u}-{i}-{o}": SHIPPED["two_stage"] | {"unit": u, "inner": i, "outer": o} for u, i, o in STAGES}
     | {"all-layers": SHIPPED["attention"] | {"layers": "all", "mix": "learned"}}
 )
 
 
-def make_head(settings, features=0, targets=TARGETS):
+def make_head(settings, features=0, targets=TARGETS, family=BertConfig):
     torch.manual_seed(0)
-    return Head(parse(Pooling, settings), width=WIDTH, depth=DEPTH, outputs=targets, features=features)
+    return Head(parse(Pooling, settings), width=WIDTH, depth=DEPTH, outputs=targets, features=features, family=family())
 
 
 def attend(scorer, values):
@@ -193,6 +195,8 @@ def test_a_telling_feature_is_learned_in_a_short_run(rate):
         ({"layers": []}, "List layers"),
         ({"layers": [4, -1]}, "twice"),
         ({"mix": "learned"}, "does nothing"),
+        (SHIPPED["stock"] | {"layers": [-2]}, "no place for pooling.layers"),
+        (SHIPPED["stock"] | {"part": "text"}, "no place for pooling.part"),
         ({"hidden": 8}, "not an option of MeanPooling"),
         (SHIPPED["attention"] | {"hiden": 8}, 'Did you mean "hidden"'),
         (SHIPPED["attention"] | {"width": 8}, "not an option"),
@@ -205,3 +209,16 @@ def test_a_telling_feature_is_learned_in_a_short_run(rate):
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
         make_head(settings)
+
+
+def test_a_stock_head_refuses_what_its_class_cannot_hold():
+    with pytest.raises(UserError, match=r"no place for data\.features"):
+        make_head(SHIPPED["stock"], features=1)
+    with pytest.raises(UserError, match="head of xlnet models"):
+        make_head(SHIPPED["stock"], family=XLNetConfig)
+    years = np.array([[1990.0], [2010.0]])
+    head = make_head(SHIPPED["stock"], targets=1, family=LlamaConfig)
+    with pytest.raises(UserError, match="no bias"):
+        head.fit_scaling(years, None, "standard")
+    head.fit_scaling(years - 1980, None, "standard")
+    assert head.to_units(torch.tensor([[0.0], [2.0]])).tolist() == [[0], [20]]
