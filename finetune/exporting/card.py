@@ -12,6 +12,13 @@ from finetune.exporting.original import Original
 from finetune.exporting.standalone_tokenizer import StandaloneTokenizer
 from finetune.runs.files import fold_of, write_text
 
+# `problem_type` -> what `pipeline` does to the logits, as a function and as code.
+PIPELINE_STEPS: dict[str, tuple[Any, str]] = {
+    "regression": (lambda logits: logits, ""),
+    "multi_label_classification": (lambda logits: logits.sigmoid(), ".sigmoid()"),
+    "single_label_classification": (lambda logits: logits.softmax(-1), ".softmax(-1)"),
+}
+
 
 class Card:
     """The writer of a format adds what it finds out: `notes`, `own_code` and `problem_type`."""
@@ -108,7 +115,7 @@ class Card:
             f"model = AutoModelForSequenceClassification.from_pretrained(folder{trust})",
             'tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")',
             "with torch.no_grad():",
-            f"    scores = model(**tokens{features}).logits{'.sigmoid()' * (self.problem_type != 'regression')}",
+            f"    scores = model(**tokens{features}).logits{PIPELINE_STEPS[self.problem_type][1]}",
         ]
 
     def _caveats(self) -> list[str]:

@@ -15,7 +15,7 @@ from finetune.config.export import ExportConfig
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.exporting import onnx_graph
-from finetune.exporting.card import Card
+from finetune.exporting.card import PIPELINE_STEPS, Card
 from finetune.exporting.conversion import save_model, scorer_model, transformers_model
 from finetune.exporting.int8 import Quantiser
 from finetune.exporting.modeling_scorer import ScorerForSequenceClassification
@@ -29,7 +29,6 @@ from finetune.runs.run import Run
 _EXACT, _LOSSY, _CALIBRATION = (4_000, 8), (16_000, 48), (8_000, 32)
 # The drift that int8 aims for, as a share of the scores' spread. The next is tried if the measured drift is too large.
 _AIMS = (0.03, 0.015, 0.007)
-_PIPELINE_STEPS = {"regression": lambda logits: logits, "multi_label_classification": torch.sigmoid}
 
 
 def write_standard(run: Run, folder: Path, out: Path, settings: ExportConfig) -> str:
@@ -84,7 +83,7 @@ class _Writer:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, config=model.config)
             self._check_tokenizer(tokenizer)
             self.card.problem_type = model.config.problem_type
-            step = _PIPELINE_STEPS[model.config.problem_type]
+            step, _ = PIPELINE_STEPS[model.config.problem_type]
 
             @torch.no_grad()
             def predict(inputs: Inputs) -> np.ndarray:
@@ -130,12 +129,11 @@ class _Writer:
 
     def _drift(self, predict: Any, tokenizer: Any = None) -> Drift:
         inputs = self.tokens.inputs(self._checked, tokenizer)
-        # One text alone as well, where a model may take another path for want of padding.
+        # One text alone as well, where a model may take another path for want of padding. The worse counts.
+        found = scores_of(predict, inputs)
         alone = scores_of(predict, {name: each[-1:] for name, each in inputs.items()})
-        drifts = [scores_of(predict, inputs)]
-        drifts.append(np.concatenate([drifts[0][:-1], alone]))
-        found = [self.original.drift(each, self._expected, self.lossy) for each in drifts]
-        return next((each for each in found if not each.within(self.lossy)), found[0])
+        found[-1] = np.where(abs(alone - self._expected[-1]) <= abs(found - self._expected)[-1], found[-1], alone)[0]
+        return self.original.drift(found, self._expected, self.lossy)
 
     def _check_tokenizer(self, tokenizer: Any) -> None:
         if not self.tokens.check(tokenizer):
