@@ -94,7 +94,10 @@ class _PositionScores(torch.autograd.Function):
         count, heads, length, _ = q.shape
         context.save_for_backward(q, k, tables)
         pitch, blocks = _aligned(length, q), _Blocks(q, tables)
-        bias = q.new_empty_strided((count * heads, length, length), (length * pitch, pitch, 1))
+        bias = q.new_empty(count * heads, length, pitch)
+        if pitch > length:
+            bias[..., length:] = 0  # A GPU's attention loads whole aligned rows.
+            bias = bias[..., :length]
         scores, mask = bias.unflatten(0, (count, heads)), None if real is None else real.to(q.dtype).log()
         for term, (tokens, table) in enumerate(zip((q, k), tables, strict=True)):
             tokens = _by_head(tokens)
@@ -106,7 +109,7 @@ class _PositionScores(torch.autograd.Function):
                     scores[:, :, part] = found
                 else:
                     torch.add(found, mask, out=scores[:, :, part])
-        return bias
+        return bias.detach()  # Autograd forbids changing in place a view that is made here.
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
