@@ -79,6 +79,8 @@ class PackedBackbone(Backbone):
     def why_not_fused(self, dtype: torch.dtype, device: torch.device) -> str | None:
         config = self.source.config
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        if torch.__version__ < "2.11":  # Its varlen_attn takes no scale or window.
+            return "it needs torch 2.11 or later"
         if getattr(config, "attn_logit_softcapping", None):
             return "this backbone soft-caps its attention scores"
         return f"its head size is {size}" if size % 8 or size > 256 else None
