@@ -21,7 +21,7 @@ _SHARE_FOR_TRANSPOSED = 0.2
 
 
 @cache
-def _with_forward(stock: type[nn.Module], forward: Callable[..., Tensor]) -> type[nn.Module]:
+def _with_forward(stock: Any, forward: Callable[..., Tensor]) -> type[nn.Module]:
     """One class for all layers, so that one compilation serves them all."""
     return type(stock.__name__, (stock,), {"forward": forward})
 
@@ -160,7 +160,7 @@ class HalfWeights(_Switch):
     Its gradient is added to that of the float32 weight with no cast between. The results are those of autocast.
     """
 
-    def __init__(self, backbone: PackedBackbone, copies: dict[nn.Parameter, Tensor]) -> None:
+    def __init__(self, backbone: PackedBackbone, copies: dict[Any, Tensor]) -> None:
         super().__init__(backbone)
         for module in (each for layer in backbone.layers for each in layer.modules()):
             if type(module) is nn.Linear and module.weight in copies:

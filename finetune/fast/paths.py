@@ -35,8 +35,9 @@ def speed_up(backbone: Backbone, compute: Compute, tokens: int, typical: int = 8
     if compute.fast == "off" or not isinstance(backbone, PackedBackbone):
         return []
     source, tried, forced = backbone.source, backbone.tried, compute.fast == "on"
+    lean = None
     if "lean layers" not in tried and compute.dtype != torch.float32 and adapters_in(backbone):
-        _make_lean(backbone, compute, start)
+        lean = _make_lean(backbone, compute, start)
     work = tokens * (source.depth - start) * source.width
     if compute.on_gpu and "fused attention" not in tried and (forced or backbone.training or work >= _REPAYS_FUSING):
         if reason := _why_not_fused(backbone, compute):
@@ -46,6 +47,10 @@ def speed_up(backbone: Backbone, compute: Compute, tokens: int, typical: int = 8
             sample = _sample(backbone, compute, 700, start)
             rounding = rounding_of(backbone, compute)
             tried["fused attention"] = try_path("fused attention", backbone, "fused", True, sample, rounding)
+    if lean and lean.on and lean.in_fp8 and multiplies_in_fp8(compute):
+        # After attention's check, and one product at a time, so that no fault is lost in the roundings of many.
+        sample = partial(_run_linears, lean.in_fp8, compute)
+        tried["fp8 products"] = try_path("fp8 products", lean, "eight_bit", True, sample, torch.bfloat16)
     # bitsandbytes' own layers break the graph.
     traces = tried.get("lean layers") or not getattr(backbone.model, "is_quantized", False)
     can_compile = "compiled layers" not in tried and backbone.fused and traces
@@ -68,16 +73,13 @@ def _sample(backbone: PackedBackbone, compute: Compute, tokens: int, start: int)
     return partial(run_sample, backbone, compute, tokens, start, [min(start + 2, backbone.source.depth)])
 
 
-def _make_lean(backbone: PackedBackbone, compute: Compute, start: int) -> None:
+def _make_lean(backbone: PackedBackbone, compute: Compute, start: int) -> LeanLayers:
     lean, tried = LeanLayers(backbone, compute.dtype), backbone.tried
     first = min(index for index, layer in enumerate(backbone.layers) if adapters_in(layer))
     with _adapters_at_work(backbone):
         sample = _sample(backbone, compute, 700 if compute.on_gpu else 64, max(start, first - 1))
         tried["lean layers"] = try_path("lean layers", lean, "on", True, sample, compute.dtype)
-        if lean.on and lean.in_fp8 and multiplies_in_fp8(compute):
-            # One product at a time, where a fault is not lost in the roundings of many.
-            sample = partial(_run_linears, lean.in_fp8, compute)
-            tried["fp8 products"] = try_path("fp8 products", lean, "eight_bit", True, sample, torch.bfloat16)
+    return lean
 
 
 def multiplies_in_fp8(compute: Compute) -> bool:

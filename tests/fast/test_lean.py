@@ -116,13 +116,17 @@ def test_a_product_in_8_bits_is_close_at_any_scale(backbone, transposed, size):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma3"])
-def test_8_bit_products_pass_their_check_and_stay_within_the_later_checks_tolerance(backbone, monkeypatch, family):
+def test_8_bit_products_pass_their_check_and_stay_near_the_restored_weights_results(backbone, monkeypatch, family):
     monkeypatch.setattr(paths, "multiplies_in_fp8", lambda compute: True)
     compute = cpu("bf16")
     model = adapted(backbone(family), "fp8", compute)
     expected = sample(model, compute)
     assert speed_up(model, compute, 1) == ["lean layers", "fp8 products"]
-    assert 0.02 < worst_error(sample(model, compute), expected) < 0.3
+    # All gradients together: one of these tiny matrices alone is too few values to judge such coarse rounding by.
+    found, expected = (
+        [states, torch.cat([each.flatten() for each in rest])] for states, *rest in (sample(model, compute), expected)
+    )
+    assert 0.02 < worst_error(found, expected) < 0.3
 
 
 def test_a_wrong_path_is_caught_though_a_new_adapter_adds_nothing(engine, monkeypatch, capsys):
