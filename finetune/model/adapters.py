@@ -15,6 +15,7 @@ from finetune.errors import UserError, suggest
 from finetune.model.backbones.packed import Backbone
 from finetune.model.backbones.source import BackboneSource
 from finetune.runtime.device import Compute
+from finetune.runtime.libraries import prepare_peft
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -60,6 +61,7 @@ class Lora:
     """An adapter added to `model` in place. Only its tensors stay trainable."""
 
     def __init__(self, model: Any, source: BackboneSource, settings: Adapter, frozen_layers: int) -> None:
+        prepare_peft()
         from peft import LoraConfig, get_peft_model
 
         config = LoraConfig(
