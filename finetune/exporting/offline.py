@@ -52,7 +52,7 @@ class _Bundle:
         places = [folder / "members" / f"{place}-{safe_name(run.path.name)}" for place, run in enumerate(runs[1:])]
         self.folders = {run.path.resolve(): place for run, place in zip(runs, [folder, *places], strict=True)}
         self.bases: dict[str, Path] = {}
-        self.libraries = {"torch", "transformers", "pandas 3", "pyarrow", "psutil", "threadpoolctl"}
+        self.libraries = {"torch", "transformers", "pandas", "pyarrow", "psutil", "threadpoolctl"}
         self.options = ", join='second_table.csv'" if runs[0].data.join_on else ""
 
     def add(self, run: Run) -> None:
