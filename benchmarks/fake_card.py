@@ -87,6 +87,8 @@ def fake_card(work: Workload, tally: Tally) -> Iterator[None]:
         stack.enter_context(patch.multiple(FakeTensor, is_cpu=False, is_cuda=True))
         # What this machine has compiled before must not sway the choice to compile.
         stack.enter_context(patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=mkdtemp(dir=work.case.scratch)))
+        # Loading casts only plain parameters, which it knows by their type, and a fake one has another.
+        stack.enter_context(patch("finetune.model.backbones.load.type", _type_if_real, create=True))
         stack.enter_context(patch.object(Compute, "seed"))
         stack.enter_context(patch.object(work.source, "read", partial(_empty_model, work.source)))
         work.compute = Compute(config.train.precision, config.fast, torch.device("cuda", 0))
@@ -95,6 +97,10 @@ def fake_card(work: Workload, tally: Tally) -> Iterator[None]:
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         yield
     torch._dynamo.reset()
+
+
+def _type_if_real(value: object) -> type:
+    return nn.Parameter if isinstance(value, nn.Parameter) else type(value)
 
 
 def _accept(name: str, owner: object, attribute: str, fast: object, *_: object, **__: object) -> bool:

@@ -5,10 +5,12 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from benchmarks.fake_card import FP32_ON_GPU, count_step, efficient_attention, gpu_dispatch
+from benchmarks.fake_card import FP32_ON_GPU, count_step, efficient_attention, fake_card, gpu_dispatch
 from benchmarks.fusion import counting_backend
+from benchmarks.ours import new_engine
 from benchmarks.table import ROWS
 from benchmarks.traffic import Tally
+from benchmarks.workload import Workload
 
 FULL, HALF = 4 * 64 * 32, 2 * 64 * 32  # The bytes of a [64, 32] tensor.
 
@@ -100,3 +102,12 @@ def test_a_step_is_counted_on_its_card_s_paths(tmp_path, row, precision, fused):
     if row == "8":  # Each pass reads 4.5 bits a weight and writes 16. The first layer's input needs no gradient.
         layer, first = 3 * 64 * 256 + 2 * 64 * (64 + 32), 64 * (64 + 2 * 32)
         assert count["operators"]["dequantize_4bit"] == (2 * 3 * layer - first) * 20.5 / 8
+
+
+def test_a_frozen_base_is_held_in_half_precision_as_on_a_card(tmp_path):
+    work = Workload(ROWS["7"].case([], tmp_path, 1, toy=True), weights=False)
+    with fake_card(work, Tally()):
+        backbone = new_engine(work).regressor.backbone
+    assert {each.dtype for each in backbone.parameters() if each.dim() > 1 and not each.requires_grad} == {
+        torch.bfloat16
+    }
