@@ -50,7 +50,7 @@ def training(work: Workload) -> Ready:
 def prediction(work: Workload) -> Ready:
     """The fast paths are those that every fold's model would get for this table."""
     config, compute = work.config, work.compute
-    regressor = Regressor(config, work.source, compute, len(config.data.targets), training=False)
+    regressor = Regressor(config, work.source, compute, Task(config.data.targets), training=False)
     budget = compute.inference_budget(work.source.width)
     paths = speed_up(regressor.backbone, compute, int(work.batcher.costs.sum()) * max(config.cv.folds, 1))
     paths += share_prefixes(regressor.backbone, work.batcher, compute, regressor.head.layers)

@@ -34,8 +34,9 @@ class Metric:
     terms: Terms
     reduce: Callable[[np.ndarray], np.ndarray]
     higher_is_better: bool = False
-    # Grades are predictions cut at thresholds. Choices are labels of 0 or 1, against probabilities.
-    scores: Literal["numbers", "grades", "choices"] = "numbers"
+    # Grades are predictions cut at thresholds. Choices are labels of 0 or 1 against probabilities, scored row by row.
+    # Classes are the same, scored class by class, and one whose score is undefined is left out.
+    scores: Literal["numbers", "grades", "choices", "classes"] = "numbers"
     # Whether the columns' sums are added up before the score is taken, in place of a mean of the columns' scores.
     pooled: bool = False
     # Ranks, grades and hits change in jumps, so a small step in a blend's weights shows only noise. This is climbed.
@@ -129,9 +130,10 @@ class Metric:
         """[..., columns, terms] -> [...]: the mean over the columns that have labels."""
         if self.pooled:
             sums = sums.sum(-2, keepdims=True)
-        labelled = sums[..., 0] > 0
+        scores = self._by_column(sums)
+        counted = ~np.isnan(scores) if self.scores == "classes" else sums[..., 0] > 0
         with np.errstate(invalid="ignore"):
-            return np.where(labelled, self._by_column(sums), 0).sum(-1) / labelled.sum(-1)
+            return np.where(counted, scores, 0).sum(-1) / counted.sum(-1)
 
     def _by_column(self, sums: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -163,13 +165,48 @@ def _grade_products(truth: np.ndarray, grades: np.ndarray) -> list[np.ndarray]:
 
 def _surprises(truth: np.ndarray, chances: np.ndarray) -> list[np.ndarray]:
     chances = _with_neither(chances).clip(SMALLEST_PROBABILITY, 1)
-    right = np.take_along_axis(chances, _with_neither(truth).argmax(-1, keepdims=True), -1)
-    return [-np.log(right[..., 0] / chances.sum(-1))]
+    shares = _with_neither(truth)
+    if truth.shape[-1] > 1:  # Soft labels that were rounded leave a little over, which is no vote for "neither".
+        shares[..., 0] = ~truth.any(-1)
+    return [-(shares * np.log(chances / chances.sum(-1, keepdims=True))).sum(-1)]
 
 
 def _hits(truth: np.ndarray, chances: np.ndarray) -> list[np.ndarray]:
     hits = _with_neither(chances).argmax(-1) == _with_neither(truth).argmax(-1)
     return [np.where(np.isnan(chances).any(-1), np.nan, hits)]
+
+
+def agreements(truth: np.ndarray, chances: np.ndarray) -> list[np.ndarray]:
+    """For pairs, the share of raters who chose as the model does. An even chance agrees with half."""
+    return [(0.5 + np.sign(chances - 0.5) * (truth - 0.5))[..., 0]]
+
+
+def _likeliest(chances: np.ndarray) -> np.ndarray:
+    """1 for each row's likeliest class. One column is a choice between it and its absence."""
+    if chances.shape[1] == 1:
+        return np.where(np.isnan(chances), np.nan, chances > 0.5)
+    chosen = chances.argmax(1)[:, None] == np.arange(chances.shape[1])
+    return np.where(np.isnan(chances), np.nan, chosen & chances.any(1, keepdims=True))
+
+
+def _matches(truth: np.ndarray, chances: np.ndarray) -> list[np.ndarray]:
+    truth, chosen = _likeliest(truth), _likeliest(chances)
+    return [truth * chosen, truth + chosen]
+
+
+def _placements(truth: np.ndarray, chances: np.ndarray) -> list[np.ndarray]:
+    """Each row's share of the other side that it is rightly ranked against (DeLong et al. 1988).
+
+    Both sides' means are the AUC. With half of that taken off each, their sum varies under resampling as the AUC does.
+    """
+    truth = _likeliest(truth)
+    yes, no = truth == 1, truth == 0
+    ranks = _ranks(chances, yes | no)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        above = np.where(yes, ranks - _ranks(chances, yes), 0) / no.sum(0)
+        below = 1 - (ranks - _ranks(chances, no)) / yes.sum(0)
+        half = above.sum(0) / yes.sum(0) / 2
+    return [1.0 * yes, yes * (above - half), no * (below - half)]
 
 
 def _with_neither(chances: np.ndarray) -> np.ndarray:
@@ -183,6 +220,15 @@ def _mean(means: np.ndarray) -> np.ndarray:
 
 def _root(means: np.ndarray) -> np.ndarray:
     return np.sqrt(means[..., 0])
+
+
+def _f1(means: np.ndarray) -> np.ndarray:
+    return 2 * means[..., 0] / means[..., 1]
+
+
+def _auc(means: np.ndarray) -> np.ndarray:
+    share, above, below = np.moveaxis(means, -1, 0)
+    return above / share + below / (1 - share)
 
 
 def _correlation(means: np.ndarray) -> np.ndarray:
@@ -208,6 +254,8 @@ METRICS = {
         Metric("qwk", _grade_products, _kappa, higher_is_better=True, scores="grades", stand_in="pearson"),
         Metric("log_loss", _surprises, _mean, scores="choices"),
         Metric("accuracy", _hits, _mean, higher_is_better=True, scores="choices", stand_in="mcrmse"),
+        Metric("f1", _matches, _f1, higher_is_better=True, scores="classes", stand_in="mcrmse"),
+        Metric("auc", _placements, _auc, higher_is_better=True, scores="classes", stand_in="mcrmse"),
     )
 }
 

@@ -3,15 +3,23 @@
 Everything after it works on two arrays of [rows, outputs]: `labels`, and predictions in the same columns.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from finetune.errors import UserError
-from finetune.metrics import METRICS, Metric
+from finetune.config.data import Data
+from finetune.errors import UserError, suggest
+from finetune.metrics import METRICS, MOST_LEVELS, Metric, Thresholds, agreements, apply_thresholds, halfway_thresholds
+
+FIRST_WINS = "first_wins"
+"""The target of comparisons that name none."""
+
+_OF_NUMBERS = ("mcrmse", "rmse", "mae", "pearson", "spearman", "qwk")
+# A stack's linear output can leave the range of a probability.
+_LEAST_CHANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -19,21 +27,28 @@ class Task:
     """Regression: a free number for each target."""
 
     name: ClassVar[str] = "regression"
-    metrics: ClassVar[tuple[str, ...]] = tuple(METRICS)
+    metrics: ClassVar[tuple[str, ...]] = (*_OF_NUMBERS, "log_loss", "accuracy")
+    # Whether predictions are probabilities, which a blend keeps so only with positive weights that all outputs share.
+    gives_chances: ClassVar[bool] = False
+    # Whether submissions hold grades.
+    gives_grades: ClassVar[bool] = False
+    baseline_name: ClassVar[str] = "predicting the mean"
 
     targets: list[str]
     # Whether the targets are the classes of one choice: several 0/1 columns with at most one 1 in a row.
     one_choice: bool = False
 
     @classmethod
-    def of(cls, rows: pd.DataFrame, targets: Sequence[str]) -> "Task":
-        known = np.nan_to_num(rows[list(targets)].to_numpy(float))
+    def of(cls, rows: pd.DataFrame, data: Data) -> Self:
+        known = np.nan_to_num(rows[data.targets].to_numpy(float))
         exclusive = ((known == 0) | (known == 1)).all() and (known.sum(1) <= 1).all()
-        return cls(list(targets), len(targets) > 1 and bool(exclusive))
+        return cls(list(data.targets), len(data.targets) > 1 and bool(exclusive))
 
     @staticmethod
     def restore(stored: Mapping[str, Any]) -> "Task":
-        return Task(**{key: value for key, value in stored.items() if key != "name"})
+        if stored["name"] not in TASKS:
+            raise UserError(f'This version of finetune does not know the task "{stored["name"]}". Upgrade it.')
+        return TASKS[stored["name"]](**{key: value for key, value in stored.items() if key != "name"})
 
     def stored(self) -> dict[str, Any]:
         return {"name": self.name, **asdict(self)}
@@ -55,26 +70,59 @@ class Task:
         """None unless there are some. A column of one filler, -1 or out of the training range, has none."""
         if not all(name in test for name in self.targets):
             return None
-        found, known = test[self.targets], rows[self.targets]
-        outside = (found.max() < known.min()) | (found.min() > known.max())
-        hidden = (found.nunique() == 1) & ((found.max() == -1) | (outside & (len(found) > 1)))
-        labels = self.labels(found.assign(**dict.fromkeys(map(str, hidden.index[hidden]), np.nan)))
+        hidden = [name for name in self.targets if self._is_filler(test[name], rows[name])]
+        labels = self.labels(test.assign(**dict.fromkeys(hidden, np.nan)))
         return None if np.isnan(labels).all() else labels
+
+    def _is_filler(self, found: pd.Series, known: pd.Series) -> bool:
+        outside = len(found) > 1 and not known.min() <= found.max() <= known.max()
+        return found.nunique() == 1 and bool(found.max() == -1 or outside)
 
     def predictions(self, oof: pd.DataFrame) -> np.ndarray:
         return oof[self.oof_columns].to_numpy(float)
 
-    def columns(self, predictions: np.ndarray) -> dict[str, Any]:
-        """What follows the id in submission.csv and in the output of `predict`."""
-        return dict(zip(self.outputs, np.asarray(predictions, float).T, strict=True))
+    def columns(self, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None) -> dict[str, Any]:
+        """What follows the id in a table of predictions. With `thresholds`, that is grades."""
+        columns = list(np.asarray(predictions, float).T)
+        for place, each in enumerate(thresholds or ()):
+            whole = all(float(grade).is_integer() for grade in each["grades"])
+            columns[place] = apply_thresholds(each, columns[place]).astype(np.int64 if whole else float)
+        return dict(zip(self.outputs, columns, strict=True))
+
+    def possible(self, predictions: np.ndarray) -> np.ndarray:
+        """The nearest predictions that this task allows."""
+        return predictions
+
+    def mirrored(self, values: np.ndarray, traded: Sequence[str] = ()) -> np.ndarray:
+        """Labels or predictions for the rows with their two texts in the other order."""
+        return values[:, self.order_when_swapped(traded)]
+
+    def order_when_swapped(self, traded: Sequence[str]) -> list[int]:
+        """`traded` is data.swap_targets: none, or two outputs that change places."""
+        order = list(range(len(self.outputs)))
+        if traded:
+            first, second = (self._place_of(name) for name in traded)
+            order[first], order[second] = second, first
+        return order
+
+    def _place_of(self, name: str) -> int:
+        names = getattr(self, "classes", None) or self.outputs
+        if name not in names:
+            raise UserError(f'data.swap_targets: "{name}" is not a target or a class. {suggest(name, names)}')
+        return names.index(name)
 
     def metric(self, name: str) -> Metric:
         if name not in self.metrics:
             raise UserError(f"metric={name} cannot score task={self.name}. Choose from {', '.join(self.metrics)}.")
         return replace(METRICS[name], one_choice=self.one_choice)
 
-    def check(self, rows: pd.DataFrame, metric: str) -> None:
-        self.metric(metric).check_labels(self.labels(rows), self.outputs)
+    def check(self, labels: np.ndarray, metric: str) -> None:
+        """Refuse labels that this task, or the metric, is not defined for."""
+        self.metric(metric).check_labels(labels, self.outputs)
+
+    def remarks(self, rows: pd.DataFrame, test: pd.DataFrame | None) -> Iterator[str]:
+        """What a user should know of the labels before a run starts."""
+        yield from ()
 
     def baseline(self, metric: Metric, truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
         """What needs no text: for each row, the mean label of the rows outside its fold, as the metric sees it."""
@@ -86,14 +134,18 @@ class Task:
         with np.errstate(invalid="ignore"):
             return metric.seen(truth, (outside[..., 0] / outside[..., 1])[codes])
 
+    def thresholds(self, metric: Metric, truth: np.ndarray, predictions: np.ndarray) -> list[Thresholds] | None:
+        """Where new predictions become grades, from held-out ones."""
+        return (METRICS["qwk"] if self.gives_grades else metric).fit(truth, predictions)
+
     def summarise(self, name: str, truth: np.ndarray, predictions: np.ndarray, folds: np.ndarray) -> dict[str, Any]:
         """The scores of out-of-fold predictions. Rows in fold -1, and rows not predicted yet, are not scored."""
         metric, scored = self.metric(name), (folds >= 0) & ~np.isnan(predictions).any(1)
         baseline = self.baseline(metric, truth, folds)[scored]
         truth, predictions, folds = truth[scored], predictions[scored], folds[scored]
         decided = metric.decide(truth, predictions, folds)
-        kind = "choices" if metric.scores == "choices" else "numbers"
-        others = [self.metric(each) for each in self.metrics if each != name and METRICS[each].scores == kind]
+        kin = ("choices", "classes") if metric.scores in ("choices", "classes") else ("numbers",)
+        others = [self.metric(each) for each in self.metrics if each != name and METRICS[each].scores in kin]
         summary = {
             "cv": metric.score_decided(truth, decided),
             "folds": {str(k): metric.score_fold(truth[folds == k], predictions[folds == k]) for k in np.unique(folds)},
@@ -101,4 +153,148 @@ class Task:
             "baseline": metric.score_decided(truth, baseline),
             "others": {each.name: each.score_decided(truth, predictions) for each in others},
         }
-        return summary | ({"thresholds": thresholds} if (thresholds := metric.fit(truth, predictions)) else {})
+        return summary | ({"thresholds": cuts} if (cuts := self.thresholds(metric, truth, predictions)) else {})
+
+
+@dataclass(frozen=True)
+class Grades(Task):
+    """Ordered levels. A model gives a number, and thresholds from the out-of-fold rows make it a grade."""
+
+    name = "grades"
+    metrics = _OF_NUMBERS
+    gives_grades = True
+
+    # Each target's grades with cuts halfway between them, for a run that has no out-of-fold rows.
+    halfway: list[Thresholds] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, data: Data) -> Self:
+        return cls(
+            list(data.targets), halfway=[halfway_thresholds(rows[name].to_numpy(float)) for name in data.targets]
+        )
+
+    def check(self, labels: np.ndarray, metric: str) -> None:
+        self.metric(metric)
+        for target, each in zip(self.targets, self.halfway, strict=True):
+            if not 2 <= len(each["grades"]) <= MOST_LEVELS:
+                raise UserError(
+                    f'task=grades needs 2 to {MOST_LEVELS} different grades, and "{target}" holds '
+                    f"{len(each['grades']):,}. Round the labels, or remove task=grades to predict free numbers."
+                )
+
+    def remarks(self, rows: pd.DataFrame, test: pd.DataFrame | None) -> Iterator[str]:
+        for target, each in zip(self.targets, self.halfway, strict=True):
+            yield f'The grades of "{target}": {_listed([f"{grade:g}" for grade in each["grades"]])}.'
+
+
+@dataclass(frozen=True)
+class Classes(Task):
+    """One choice among classes, given as one column of names or as a column of 0/1 or soft labels for each."""
+
+    name = "classes"
+    metrics = ("log_loss", "accuracy", "f1", "auc")
+    gives_chances = True
+    baseline_name = "the classes' shares"
+
+    # With one column, its names in order.
+    classes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, data: Data) -> Self:
+        return cls(list(data.targets), True, list(data.classes or ()))
+
+    @property
+    def outputs(self) -> list[str]:
+        return [f"{self.targets[0]}_{name}" for name in self.classes] or self.targets
+
+    def labels(self, rows: pd.DataFrame) -> np.ndarray:
+        """A class that training never saw is all zeros, so that every prediction of it is wrong."""
+        if not self.classes:
+            values = rows[self.targets].to_numpy(float)
+            return np.where(np.isnan(values).all(1, keepdims=True), np.nan, np.nan_to_num(values))
+        names = rows[self.targets[0]].fillna("")
+        chosen = pd.Index(self.classes).get_indexer(pd.Index(names))[:, None] == np.arange(len(self.classes))
+        return np.where((names == "").to_numpy()[:, None], np.nan, chosen)
+
+    def _is_filler(self, found: pd.Series, known: pd.Series) -> bool:
+        if not self.classes:
+            return super()._is_filler(found, known)
+        return found.nunique() == 1 and found.iloc[0] not in self.classes and (len(found) > 1 or found.iloc[0] == "-1")
+
+    def columns(self, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None) -> dict[str, Any]:
+        if not self.classes:
+            return super().columns(predictions)
+        likeliest = np.where(np.isnan(predictions).any(1), "", np.array(self.classes)[predictions.argmax(1)])
+        return {self.targets[0]: likeliest, **super().columns(predictions)}
+
+    def possible(self, predictions: np.ndarray) -> np.ndarray:
+        chances = predictions.clip(_LEAST_CHANCE / predictions.shape[1])
+        return chances / chances.sum(1, keepdims=True)
+
+    def check(self, labels: np.ndarray, metric: str) -> None:
+        self.metric(metric)
+        # Shares that were rounded to two places, such as three of 0.33, pass.
+        wrong = (labels < 0).any(1) | (abs(labels.sum(1) - 1) > 0.005 * labels.shape[1] + 1e-9)
+        if not self.classes and wrong.any():
+            raise UserError(
+                f"task=classes needs labels that add up to 1, and row {wrong.argmax():,} (from 0) has "
+                f"{labels[wrong.argmax()].tolist()}. Add a column for the missing class or, where several can hold "
+                "at once, remove task=classes and use loss=bce."
+            )
+
+    def remarks(self, rows: pd.DataFrame, test: pd.DataFrame | None) -> Iterator[str]:
+        names, labels = np.array(self.classes or self.targets), np.nan_to_num(self.labels(rows))
+        counts = [f"{name} ({count:,.0f})" for name, count in zip(names, labels.sum(0), strict=True)]
+        yield f"The classes: {_listed(counts)}."
+        for fold in np.unique(folds := rows["fold"].to_numpy()):
+            if fold >= 0 and len(lacking := names[(labels[folds != fold].sum(0) == 0) & labels.any(0)]):
+                yield f"fold-{fold} has no row of {_listed(lacking)} to learn from, so it will miss those."
+        if self.classes and test is not None and self.test_labels(test, rows) is not None:
+            found = test[self.targets[0]].fillna("")
+            if new := sorted(set(found) - {"", *self.classes}):
+                yield f"Only the test rows have {_listed(new)}. Those {found.isin(new).sum():,} rows count as wrong."
+
+
+@dataclass(frozen=True)
+class Comparisons(Task):
+    """Two texts, and the share of raters who preferred the first. A model scores each text alone."""
+
+    name = "comparisons"
+    metrics = ("accuracy", "log_loss", "auc")
+    gives_chances = True
+    baseline_name = "a coin toss"
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, data: Data) -> Self:
+        return cls(list(data.targets) or [FIRST_WINS])
+
+    def possible(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+
+    def mirrored(self, values: np.ndarray, traded: Sequence[str] = ()) -> np.ndarray:
+        return 1 - values
+
+    def metric(self, name: str) -> Metric:
+        metric = super().metric(name)
+        return replace(metric, terms=agreements) if name == "accuracy" else metric
+
+    def check(self, labels: np.ndarray, metric: str) -> None:
+        if (wrong := (labels < 0) | (labels > 1)).any():
+            raise UserError(
+                f'task=comparisons needs the share of raters who preferred the first text, from 0 to 1, but "'
+                f'{self.targets[0]}" is {labels[wrong][0]:g} in row {wrong.argmax():,} (from 0). Use 1 where the '
+                "first wins, 0 where the second does, and 0.5 for a tie."
+            )
+        if self.metric(metric).name == "auc" and len(np.unique(labels[~np.isnan(labels)] > 0.5)) < 2:
+            raise UserError("metric=auc needs pairs that the first text wins and pairs that it loses. Use accuracy.")
+
+    def baseline(self, metric: Metric, truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
+        """Which text is put first says nothing, even where that is always the winner."""
+        return np.full(truth.shape, 0.5)
+
+
+TASKS: dict[str, type[Task]] = {each.name: each for each in (Task, Grades, Classes, Comparisons)}
+
+
+def _listed(names: Sequence[str] | np.ndarray) -> str:
+    return ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")

@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 from sklearn import metrics as reference
 
+from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.metrics import METRICS, apply_thresholds, fit_thresholds
 from finetune.tasks import Task
@@ -73,14 +74,14 @@ def test_exclusive_targets_are_one_choice_with_neither():
     random = np.random.default_rng(0)
     classes, chances = random.integers(0, 3, 200), random.dirichlet([1, 1, 1], 200)
     truth = np.eye(3)[classes][:, :2]
-    task = Task.of(pd.DataFrame(truth, columns=["a", "b"]), ["a", "b"])
+    task = Task.of(pd.DataFrame(truth, columns=["a", "b"]), Data(targets=["a", "b"]))
     assert task.metric("log_loss").score(truth, chances[:, :2]) == pytest.approx(reference.log_loss(classes, chances))
     assert task.metric("accuracy").score(truth, chances[:, :2]) == pytest.approx((chances.argmax(1) == classes).mean())
 
 
 def test_a_fold_that_happens_to_look_exclusive_is_still_binary():
     truth, folds = np.array([[1.0, 1], [0, 0], [1, 0], [0, 1]]), np.array([0, 0, 1, 1])
-    task = Task.of(pd.DataFrame(truth, columns=["a", "b"]), ["a", "b"])
+    task = Task.of(pd.DataFrame(truth, columns=["a", "b"]), Data(targets=["a", "b"]))
     scores = task.summarise("log_loss", truth, np.where(truth, 0.8, 0.3), folds)["folds"]
     assert scores["1"] == pytest.approx(-np.log([0.8, 0.7]).mean())
 

@@ -136,3 +136,29 @@ def predictions(run):
     """A run's OOF predictions, in standard deviations of each target."""
     targets, oof = run.data.targets, run.oof
     return oof[[f"pred_{name}" for name in targets]].to_numpy() / oof[targets].std().to_numpy()
+
+
+TASKS = {
+    "grades": {"task": "grades", "text": "text", "targets": "grade"},
+    "classes": {"task": "classes", "text": "text", "targets": "level"},
+    "comparisons": {"task": "comparisons", "text": ["text", "other"], "targets": "wins"},
+    "preference": {
+        "task": "classes",
+        "text": ["text", "other"],
+        "targets": ["wins", "loses", "ties"],
+        "swap": ["text", "other"],
+        "swap_targets": ["wins", "loses"],
+    },
+}
+"""The settings of each task, on `labelled`."""
+
+
+def labelled(rows=40, seed=0, longest=20):
+    """`table` with a grade and a class for each text, and another text to compare it with."""
+    first, second = table(rows, seed, longest), table(rows, seed + 100, longest)
+    gap = first["score"] - second["score"]
+    ties = (gap < 0) & (gap > -0.1)
+    outcomes = {"wins": gap >= 0, "loses": (gap < 0) & ~ties, "ties": ties}
+    level = np.array(["low", "mid", "high"])[np.searchsorted([2.6, 3.4], first["score"])]
+    names = {"grade": first["score"].round().astype(int), "level": level, "other": second["text"]}
+    return first.assign(**names, **{name: each.astype(int) for name, each in outcomes.items()})

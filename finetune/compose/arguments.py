@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.commands import SHIPPED, Command
 from finetune.compose.values import Key, is_text, leaves, locate, read_value, split_argument, split_items
-from finetune.config.data import Data
+from finetune.config.data import TASK_DEFAULTS, Data
 from finetune.config.parse import is_section, parse, setting_types, to_dict
 from finetune.config.rules import check_rules
 from finetune.config.training import TrainConfig
@@ -34,7 +34,12 @@ def compose(
     if command.groups or choices:  # The other commands work where Hydra is not installed.
         from finetune.compose.groups import load_layers
 
-        for layer in load_layers(command, choices, config_dirs):
+        layers = load_layers(command, choices, config_dirs)
+        tasks = [layer.values["task"] for layer in layers if "task" in layer.values]
+        for key, value in TASK_DEFAULTS.get(str(settings.get(("task",), tasks[-1] if tasks else "")), {}).items():
+            for each in (tree, defaults) if key in tree else ():
+                _merge(each, {key: value}, cls)
+        for layer in layers:
             try:
                 keys = {".".join(key) for name, item in layer.values.items() for key, _ in leaves(cls, str(name), item)}
             except UserError as error:

@@ -7,8 +7,15 @@ from typing import Any, Literal
 
 from finetune.config.parse import AS_TYPED, OUTSIDE_IDENTITY, limits
 
-MetricName = Literal["mcrmse", "rmse", "mae", "pearson", "spearman", "qwk", "log_loss", "accuracy"]
 Cut = Literal["start", "end", "both"]
+MetricName = Literal["mcrmse", "rmse", "mae", "pearson", "spearman", "qwk", "log_loss", "accuracy", "f1", "auc"]
+TaskName = Literal["regression", "grades", "classes", "comparisons"]
+# What a task starts from, unless the user or a recipe names another metric or loss.
+TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "grades": {"metric": "qwk"},
+    "classes": {"metric": "log_loss", "loss": {"_target_": "finetune.model.losses.CrossEntropy"}},
+    "comparisons": {"metric": "accuracy", "loss": {"_target_": "finetune.model.losses.BradleyTerry"}},
+}
 Quoting = Literal["auto", "on", "off"]
 
 
@@ -22,6 +29,15 @@ class Data:
     text: list[str] = field(default_factory=list, metadata=AS_TYPED)
     targets: list[str] = field(default_factory=list, metadata=AS_TYPED)
     features: list[str] = field(default_factory=list, metadata=AS_TYPED)
+    # The names of the one target's classes. With any list here, that target is read as text.
+    classes: list[str] | None = field(default=None, metadata=AS_TYPED)
+    # The features that are read as text, each with the names of its categories.
+    categories: dict[str, list[str]] = field(default_factory=dict, metadata=AS_TYPED)
+    # A text column that comes before the others in the input.
+    context: str | None = field(default=None, metadata=AS_TYPED)
+    # Two columns that are read in both orders, and the targets that change places with them.
+    swap: list[str] = field(default_factory=list, metadata=AS_TYPED)
+    swap_targets: list[str] = field(default_factory=list, metadata=AS_TYPED)
     weight: str | None = field(default=None, metadata=AS_TYPED)
     encoding: str = field(default="utf-8", metadata=OUTSIDE_IDENTITY)
     columns: list[str] | None = field(default=None, metadata=OUTSIDE_IDENTITY | AS_TYPED)
@@ -39,7 +55,7 @@ class Data:
     replace: list[list[str]] = field(default_factory=list, metadata=AS_TYPED)
     # The model reads each column's text `evened`, and without the white space around it.
     normalize: bool = True
-    # The run format whose rules turn cells into numbers. A run keeps its own.
+    # The run format whose rules read numbers, make folds and choose checkpoints. A stored run keeps its own.
     rules: int = field(default=2, metadata=limits(1, 2))
 
     @property
@@ -50,13 +66,21 @@ class Data:
     def text_columns(self) -> list[str]:
         """The columns that make up the input, in order of first use."""
         fields = (name for part in self.template.values() for _, name, _, _ in Formatter().parse(part) if name)
-        return list(dict.fromkeys(fields)) if self.template else self.text
+        if self.template:
+            return list(dict.fromkeys(fields))
+        return [self.context, *self.text] if self.context else self.text
+
+    @property
+    def feature_count(self) -> int:
+        """How many numbers the features give the head: one each, or one for each category."""
+        return sum(len(self.categories[name]) if name in self.categories else 1 for name in self.features)
 
 
 @dataclass
 class CrossValidation:
     folds: int = field(default=5, metadata=limits(0))
     group: str | None = field(default=None, metadata=AS_TYPED)
+    stratify: str | None = field(default=None, metadata=AS_TYPED)
     seed: int = field(default=0, metadata=limits(0))
     column: str | None = field(default=None, metadata=AS_TYPED)
     from_run: str | None = field(default=None, metadata=OUTSIDE_IDENTITY)
@@ -64,8 +88,6 @@ class CrossValidation:
     full_fits: int = field(default=0, metadata=limits(0))
     # Which models predict new text. `auto` is all that the run has.
     predict_with: Literal["auto", "folds", "full"] = "auto"
-    # The run format whose rules choose the folds, the training rows and the best checkpoint. A run keeps its own.
-    rules: int = field(default=2, metadata=limits(1, 2))
 
 
 def listed(source: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from finetune.config.data import MetricName
+from finetune.config.data import MetricName, Quoting
 from finetune.config.parse import OUTSIDE_IDENTITY, limits
 from finetune.config.rules import Conflicts, Idle, idle_file_settings
 
@@ -14,7 +14,7 @@ _NAME_RUNS = "Name the runs to {}: 'runs=[runs/a,runs/b]', or a glob such as 'ru
 class BlendConfig:
     runs: list[str] = field(default_factory=list, metadata=OUTSIDE_IDENTITY)
     # `auto` takes the simplest method that the nested score supports. `equal` and `climb` are hill climbing.
-    method: Literal["auto", "best", "mean", "equal", "climb"] = "auto"
+    method: Literal["auto", "best", "mean", "equal", "climb", "rank"] = "auto"
     negative: bool = False
     per_target: bool = False
     # By default, the members' own.
@@ -28,7 +28,7 @@ class BlendConfig:
         yield "negative", self.negative and self.method != "climb", f"with method={self.method}. Add method=climb."
         yield (
             "per_target",
-            self.per_target and self.method in ("auto", "mean"),
+            self.per_target and self.method in ("auto", "mean", "rank"),
             f"with method={self.method}. Use best, equal or climb.",
         )
 
@@ -42,6 +42,7 @@ class FeatureTables:
     # By default, the members' id column.
     id: str | None = None
     encoding: str = field(default="utf-8", metadata=OUTSIDE_IDENTITY)
+    quoting: Quoting = field(default="auto", metadata=OUTSIDE_IDENTITY)
     columns: list[str] | None = field(default=None, metadata=OUTSIDE_IDENTITY)
     join: Any = field(default=None, metadata=OUTSIDE_IDENTITY)
     join_on: str | None = None

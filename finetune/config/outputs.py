@@ -28,6 +28,9 @@ class PredictConfig:
     keep: list[str] = field(default_factory=list, metadata=AS_TYPED)
     # Which of the run's models predict, such as [fold-0].
     models: list[str] | None = None
+    # Unrounded numbers from a run of grades, and grades from a regression run with metric=qwk.
+    raw: bool = False
+    grades: bool = False
     # These describe `input`, so they are not taken over from the training file.
     encoding: str = "utf-8"
     columns: list[str] | None = field(default=None, metadata=AS_TYPED)

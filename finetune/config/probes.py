@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from finetune.config.data import CrossValidation, Data, MetricName
+from finetune.config.data import CrossValidation, Data, MetricName, TaskName
 from finetune.config.parse import OUTSIDE_IDENTITY, limits
 from finetune.config.rules import Conflicts, Idle
 from finetune.config.training import Fast, Model, Precision
@@ -106,6 +106,7 @@ class ProbeConfig:
     model: Backbones = field(default_factory=Backbones)
     embed: Embed = field(default_factory=Embed)
     head: Head = field(default_factory=Head)
+    task: TaskName = "regression"
     metric: MetricName = "mcrmse"
     seed: int = field(default=0, metadata=limits(0))
     fast: Fast = field(default="auto", metadata=OUTSIDE_IDENTITY)
@@ -158,6 +159,16 @@ class ProbeConfig:
                 )
             elif span.within not in columns:
                 yield True, f'{key}.within: "{span.within}" is not a text column. {suggest(span.within, columns)}'
+        paired = self.task == "comparisons" or bool(self.data.swap)
+        yield paired and bool(self.embed.spans), "embed.spans cannot follow two texts that change places. Remove one."
+        yield (
+            self.task == "comparisons" and head.kind != "ridge",
+            f"head.kind={head.kind} cannot score a text alone, as task=comparisons needs. Use head.kind=ridge.",
+        )
+        yield (
+            head.kind == "span_mlp" and self.task != "regression",
+            f"head.kind=span_mlp makes its own choice among candidates. Remove task={self.task}.",
+        )
         targets, spans = len(self.data.targets), len(self.embed.spans)
         yield (
             head.kind == "span_mlp" and spans != targets + 1,

@@ -35,7 +35,9 @@ class IdleSetting(UserError):
 def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None:
     """Check any command's settings. Rules of its own are in its `conflicts` and `idle` methods."""
     if isinstance(data := getattr(config, "data", None), Data):
-        _refuse_conflicts(_data_conflicts(data))
+        _refuse_conflicts(_data_conflicts(data, config.task))
+        _refuse_conflicts(_task_conflicts(config))
+        refuse_idle(_idle_for_task(config), given)
         check_roles(data)
         _refuse_conflicts(_fold_conflicts(config.cv))
         refuse_idle(_idle_data(data), given)
@@ -89,10 +91,13 @@ def refuse_idle(rules: Idle, given: Collection[str]) -> None:
             raise IdleSetting(f"{keys[0]} does nothing {reason}", keys[0])
 
 
-def _data_conflicts(data: Data) -> Conflicts:
+def _data_conflicts(data: Data, task: str) -> Conflicts:
     yield not listed(data.train), "data.train is not set. Name the file of texts and scores: data.train=train.csv"
     yield not (data.text or data.template), "data.text is not set. Name the column of texts: data.text=full_text"
-    yield not data.targets, "data.targets is not set. Name the columns to predict: 'data.targets=[cohesion,syntax]'"
+    yield (
+        not data.targets and task != "comparisons",
+        "data.targets is not set. Name the columns to predict: 'data.targets=[cohesion,syntax]'",
+    )
 
 
 def _fold_conflicts(cv: CrossValidation) -> Conflicts:
@@ -134,6 +139,14 @@ def _training_conflicts(config: TrainConfig) -> Conflicts:
             used and train.evals_per_epoch == 0,
             f"{setting} needs evaluations during training. Set train.evals_per_epoch to 1 or more, or {undo}.",
         )
+    yield (
+        config.task == "comparisons" and config.loss.arcface.share > 0,
+        "loss.arcface needs a class for each text, and task=comparisons has none. Remove it.",
+    )
+    yield (
+        config.loss._target_.endswith(".losses.Pearson") and train.batch_size < 4,
+        "loss=pearson correlates the texts of one step. Set train.batch_size to 4 or more.",
+    )
     pool = bool(listed(pseudo.pool))
     yield pool and not pseudo.teachers, "pseudo.pool needs pseudo.teachers, the runs that label it."
     yield bool(pseudo.teachers) and not pool, "pseudo.teachers needs pseudo.pool, the unlabelled texts to label."
@@ -175,7 +188,7 @@ def _idle_model(config: TrainConfig) -> Idle:
     yield "pooling.mix", layers != "all" and len(layers) == 1, "with one layer. List several in pooling.layers."
     yield (
         "loss.weights",
-        config.loss.weights is not None and len(config.data.targets) == 1,
+        config.loss.weights is not None and len(config.data.targets) <= 1 and config.task != "classes",
         "with one target. Remove it; data.weight weights rows.",
     )
     for name in ("column", "classes", "scale", "margin", "smoothing"):
@@ -249,3 +262,40 @@ def check_roles(data: Data, further: Sequence[str] = ()) -> None:
             raise UserError(f'oof.csv keeps the predictions of "{target}" in a column "pred_{target}". Rename yours.')
     if data.join is not None and not data.join_on:
         raise UserError("data.join needs data.join_on, the column that the two tables share.")
+
+
+def _task_conflicts(config: Any) -> Conflicts:
+    data, compares = config.data, config.task == "comparisons"
+    if compares:
+        yield len(data.text) != 2, "task=comparisons needs two text columns: 'data.text=[first,second]'."
+        yield bool(data.template), "task=comparisons takes no data.template. Name a shared column in data.context."
+        yield len(data.targets) > 1, "task=comparisons takes one target: the share who preferred the first text."
+        yield bool(data.features), "task=comparisons scores each text alone, so a pair's data.features cannot act."
+        yield data.context in data.text, "data.context is one of the two texts. Name a third column, or remove it."
+    yield (
+        bool(data.swap) and not (len(data.swap) == len(set(data.swap) & set(data.text_columns)) == 2),
+        f"data.swap takes two of the input's text columns, which are {data.text_columns}.",
+    )
+    yield (
+        bool(data.swap_targets) and not len(data.swap_targets) == len(set(data.swap_targets)) == 2,
+        "data.swap_targets takes the two targets or classes that trade places, such as [a_wins,b_wins].",
+    )
+    for name in data.categories:
+        yield name not in data.features, f'data.categories names "{name}", which is not one of data.features. Add it.'
+
+
+def _idle_for_task(config: Any) -> Idle:
+    data, task = config.data, config.task
+    yield "data.context", task != "comparisons", "without task=comparisons. Add the column to data.text."
+    yield "data.swap", task == "comparisons", "with task=comparisons, where the order never matters. Remove it."
+    yield "data.swap_targets", not data.swap, "without data.swap, the two text columns. Set both."
+    yield (
+        "data.classes",
+        task != "classes" or len(data.targets) != 1,
+        "unless task=classes reads one column of names. Remove it.",
+    )
+    yield (
+        "cv.stratify",
+        bool(config.cv.column or config.cv.from_run or config.cv.folds == 0),
+        "here: no folds are made. Remove it.",
+    )

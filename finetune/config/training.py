@@ -3,7 +3,7 @@
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
-from finetune.config.data import CrossValidation, Data, MetricName
+from finetune.config.data import CrossValidation, Data, MetricName, TaskName
 from finetune.config.parse import OTHER_KEYS, OUTSIDE_IDENTITY, limits
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -149,6 +149,7 @@ class TrainConfig:
     train: Train = field(default_factory=Train)
     infer: Infer = field(default_factory=Infer)
     pseudo: Pseudo = field(default_factory=Pseudo)
+    task: TaskName = "regression"
     metric: MetricName = "mcrmse"
     seed: int = field(default=0, metadata=limits(0))
     checkpoint: Checkpoint = field(default_factory=Checkpoint, metadata=OUTSIDE_IDENTITY)

@@ -1,8 +1,9 @@
 """Packed batches: texts laid end to end with no padding, with the indices that attention and pooling need."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -112,8 +113,8 @@ class Windows:
 class PackedBatch:
     """A text is one attention sequence, or several adjacent ones when it is read in windows."""
 
-    rows: np.ndarray  # [texts], on the host
-    row_index: Tensor  # [texts]
+    rows: np.ndarray  # [texts], on the host. Half as many where a row is a pair.
+    row_index: Tensor  # The same, on the device.
     # What the backbone reads.
     ids: Tensor  # [tokens]
     types: Tensor  # [tokens]
@@ -257,6 +258,30 @@ class Batcher:
         opens[firsts] = True
         edges = np.flatnonzero(opens)
         return {"units": edges[1:] - edges[:-1], "unit_texts": np.add.reduceat(opens[:-1], firsts, dtype=np.int64)}
+
+
+class PairBatcher(Batcher):
+    """Row i is texts 2i and 2i + 1 of what was encoded. A pair is one row, so it always stays in one pass."""
+
+    def __init__(self, encoded: Encoded, **options: Any) -> None:
+        super().__init__(encoded, **options)
+        self.costs = self.costs.reshape(-1, 2).sum(1)
+
+    @cached_property
+    def shared_fraction(self) -> float:
+        return float(super()._by_prefix(np.arange(len(self.encoded)))[1].sum() / max(1, self.costs.sum()))
+
+    def _by_prefix(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Passes are formed by the pairs' first texts. A batch shares the second ones' prefixes too."""
+        return super()._by_prefix(2 * rows)
+
+    def batch(self, rows: np.ndarray, device: torch.device | str) -> PackedBatch:
+        batch = super().batch(_both(rows), device)
+        return replace(batch, rows=batch.rows[::2] // 2, row_index=batch.row_index[::2] // 2)
+
+
+def _both(rows: np.ndarray) -> np.ndarray:
+    return (2 * np.asarray(rows)[:, None] + np.arange(2)).ravel()
 
 
 def upload(arrays: Mapping[str, np.ndarray], device: torch.device | str) -> dict[str, Tensor]:

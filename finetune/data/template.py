@@ -58,7 +58,9 @@ def input_parts(data: Data) -> list[Part]:
             for name, text in data.template.items()
         ]
     else:
-        parts = [Part(column, ("", ""), (column,), replacements, data.normalize, data.cut) for column in data.text]
+        parts = [
+            Part(column, ("", ""), (column,), replacements, data.normalize, data.cut) for column in data.text_columns
+        ]
     if not any(part.columns for part in parts):
         raise UserError("The input has no text column. Set data.text, or put a {column} in data.template.")
     for name in data.cut_order:

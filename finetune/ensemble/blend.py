@@ -28,6 +28,7 @@ from finetune.runs.files import FINAL
 from finetune.runs.run import Run
 
 _STEPS_SHOWN = 15
+_QUANTILES = 101
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,13 @@ class Fit:
 class Blender:
     """Fits any method on any blocks of rows, once each."""
 
-    def __init__(self, metric: Metric, predictions: np.ndarray, truth: np.ndarray, splits: Splits) -> None:
+    def __init__(
+        self, metric: Metric, predictions: np.ndarray, truth: np.ndarray, splits: Splits, by_target: bool = True
+    ) -> None:
         """predictions: [members, rows, targets]. truth: [rows, targets]."""
         self.metric, self.climbed = metric, metric.smooth
         self.predictions, self.truth, self.splits = predictions, truth, splits
-        self.ladder = [method for method in LADDER if truth.shape[1] > 1 or not method.per_target]
+        self.ladder = [method for method in LADDER if (by_target and truth.shape[1] > 1) or not method.per_target]
         self.fit, self._held_out_loss = cache(self._fit), cache(self._score)
         if self.climbed.terms in FROM_PRODUCTS:
             centre = np.ma.masked_invalid(truth).mean(0).filled(0)
@@ -128,7 +131,19 @@ def blend(config: BlendConfig) -> Run:
     members = gather_members(config.runs, config.out, config.metric)
     if config.per_target and len(members.targets) == 1:
         raise UserError("per_target=true does nothing with a single target. Remove it.")
-    blender = Blender(members.metric, members.predictions, members.truth, Splits.of(members))
+    chances = members.task.gives_chances
+    for setting, used in (
+        ("negative=true", config.negative),
+        ("per_target=true", config.per_target),
+        ("method=rank", config.method == "rank"),
+    ):
+        if chances and used:
+            raise UserError(
+                f"With {setting}, a blend of task={members.task.name} would give no probabilities. Remove it."
+            )
+    if config.method == "rank":
+        return _blend_ranks(config, members, started)
+    blender = Blender(members.metric, members.predictions, members.truth, Splits.of(members), not chances)
     asked = None if config.method == "auto" else Method(config.method, config.negative, config.per_target)
     fits = _fit_models(blender, asked)
     compared = {
@@ -146,6 +161,19 @@ def blend(config: BlendConfig) -> Run:
     return finish(
         config, members, _combiners(fits), started=started, method=str(final.method), methods=compared, weights=weights
     )
+
+
+def _blend_ranks(config: BlendConfig, members: Members, started: float) -> Run:
+    """The mean of the members' ranks, each among its own out-of-fold predictions, so that no text's rank depends on
+    the texts beside it."""
+    splits, (count, _, targets) = Splits.of(members), members.predictions.shape
+    models = {}
+    for name, blocks in splits.models():
+        quantiles = np.nanquantile(members.predictions[:, splits.rows(blocks)], np.linspace(0, 1, _QUANTILES), axis=1)
+        weights = np.full((count, targets), 1 / count)
+        models[name] = Combiner(list(range(count)), weights, np.zeros(targets), quantiles=quantiles.T.tolist())
+    shares = {str(run): dict.fromkeys(members.targets, 1 / count) for run in members.runs}
+    return finish(config, members, models, started=started, method="rank", weights=shares)
 
 
 def _fit_models(blender: Blender, method: Method | None) -> dict[str, Fit]:

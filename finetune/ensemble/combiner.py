@@ -1,5 +1,6 @@
 """A blend's or a stack's models as plain arrays, and predicting with them. A member with no weight is never opened."""
 
+from finetune.tasks import Task
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -28,17 +29,22 @@ class Combiner:
     intercept: np.ndarray  # [targets]
     fill: np.ndarray = field(default_factory=lambda: np.zeros(0))  # [features]: stands in for an empty cell.
     trees: list[list[Tree]] = field(default_factory=list)  # For each target.
+    # [targets, members, quantiles] of the members' predictions, where their ranks are what is weighted.
+    quantiles: list[list[list[float]]] = field(default_factory=list)
 
-    def apply(self, predictions: np.ndarray, features: np.ndarray | None = None) -> np.ndarray:
+    def apply(self, predictions: np.ndarray, features: np.ndarray | None = None, task: Task | None = None) -> np.ndarray:
         """predictions: [self.members, rows, targets]. features: [rows, features]. Returns [rows, targets]."""
         result = np.empty(predictions.shape[1:])
         for target in range(len(self.intercept)):
             inputs = inputs_of(predictions[:, :, target], features, self.fill)
+            if self.quantiles:
+                inputs = _by_rank(inputs, np.array(self.quantiles[target]))
             # Not a matrix product, whose rounding would depend on a row's neighbours.
             result[:, target] = (inputs * self.weights[:, target]).sum(1) + self.intercept[target]
             for tree in self.trees[target] if self.trees else ():
                 result[:, target] += _walk(tree, inputs)
-        return result
+        # A weighted mean of probabilities needs no mending.
+        return task.possible(result) if task and (self.trees or self.intercept.any()) else result
 
     def pruned(self) -> "Combiner":
         """The same function without the members that it never reads, which then need not be loaded."""
@@ -58,7 +64,7 @@ class Combiner:
         stored = read_json(folder / "model.json")
         intercept, fill = np.array(stored["intercept"], float), np.array(stored["fill"], float)
         weights = np.array(stored["weights"], float).reshape(-1, len(intercept))
-        return cls(stored["members"], weights, intercept, fill, stored["trees"])
+        return cls(stored["members"], weights, intercept, fill, stored["trees"], stored.get("quantiles", []))
 
 
 def inputs_of(predictions: np.ndarray, features: np.ndarray | None, fill: np.ndarray) -> np.ndarray:
@@ -66,6 +72,17 @@ def inputs_of(predictions: np.ndarray, features: np.ndarray | None, fill: np.nda
     columns = predictions.T
     filled = columns[:, :0] if features is None else np.where(np.isnan(features), fill, features)
     return np.ascontiguousarray(np.hstack([columns, filled]))
+
+
+def _by_rank(predictions: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+    """[rows, members] as ranks, stretched to the mean and spread of the members' own predictions."""
+    ranks, far = np.linspace(0, 1, quantiles.shape[1]), 1e6
+    ranks = np.concatenate([[-far], ranks, [1 + far]])  # Beyond the ends, order is still kept.
+    columns = [
+        np.interp(values, np.concatenate([[knots[0] - far * np.ptp(knots)], knots, [knots[-1] + far * np.ptp(knots)]]), ranks)
+        for values, knots in zip(predictions.T, quantiles, strict=True)
+    ]
+    return quantiles.mean() + (np.column_stack(columns) - 0.5) * np.sqrt(12) * quantiles.mean(0).std()
 
 
 def _walk(tree: Tree, inputs: np.ndarray) -> np.ndarray:
@@ -99,12 +116,17 @@ class EnsemblePredictor(Predictor):
         members = [self._prepare_member(index, rows, None if model == FINAL else model) for index in combiner.members]
         features = compute_features(rows, self.features) if self.features else None
         shape = (len(members), len(rows), len(self.run.task.outputs))
-        return lambda: combiner.apply(np.reshape([member() for member in members], shape), features)
+        alone = self.run.task.name == "comparisons" and self.run.data.text[1] not in rows
+        if alone and combiner.trees:
+            raise UserError(f"The trees of {self.run} read pairs, so it cannot score single texts. Use a blend.")
+        task = None if alone else self.run.task
+        return lambda: combiner.apply(np.reshape([member() for member in members], shape), features, task)
 
     def _prepare_member(self, index: int, rows: pd.DataFrame, model: str | None) -> Pending:
         member, predictor = self._member(index)
         ours, theirs = self.run.data, member.data
-        for name in (*theirs.text_columns, *theirs.features, *predictor.numeric, *predictor.extra):
+        texts = theirs.text_columns[: -1 if member.task.name == "comparisons" else None]
+        for name in (*texts, *theirs.features, *predictor.numeric, *predictor.extra):
             if name not in rows:
                 raise UserError(f'{member}, a member of {self.run}, needs the column "{name}". Add it to the table.')
         if theirs.id_column not in rows and ours.id_column in rows:

@@ -64,7 +64,11 @@ def finish(
     fitted, scored = _apply(final, members, np.arange(len(members.truth)), own), members.folds >= 0
     in_sample = members.score(fitted)
     # New text meets the final weights, so its grades are cut where those weights' own predictions say.
-    facts |= {"thresholds": cuts} if (cuts := members.metric.fit(members.truth[scored], fitted[scored])) else {}
+    facts |= (
+        {"thresholds": cuts}
+        if (cuts := members.task.thresholds(members.metric, members.truth[scored], fitted[scored]))
+        else {}
+    )
     oof = nested_predictions(members, models, own)
     found = {name: {"validation": oof[members.folds == fold_of(name)]} for name in models if name != FINAL}
     found[FINAL] = {} if submission is None else {"test": submission}
@@ -81,7 +85,7 @@ def finish(
 
 def _apply(combiner: Combiner, members: Members, rows: np.ndarray, own: OwnInputs | None) -> np.ndarray:
     predictions = members.predictions[np.ix_(np.array(combiner.members, int), rows)]
-    return combiner.apply(predictions, own.values[rows] if own else None)
+    return combiner.apply(predictions, own.values[rows] if own else None, members.task)
 
 
 def _predict_test(
@@ -99,4 +103,4 @@ def _predict_test(
         if (found := own.for_test(rows)) is None:
             return None, None
         rows, features = found
-    return rows, final.apply(predictions[: len(final.members)], features)
+    return rows, final.apply(predictions[: len(final.members)], features, members.task)

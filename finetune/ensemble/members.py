@@ -13,7 +13,7 @@ from finetune.errors import UserError, user_path
 from finetune.metrics import Metric
 from finetune.runs.files import ENDED_EARLY, FINAL
 from finetune.runs.oof import aligned, looked_up, other_labels, places_of
-from finetune.runs.run import Run, find_runs
+from finetune.runs.run import UNROUNDED, Run, find_runs
 from finetune.tables.copies import Prints, hash_cells
 from finetune.tables.folds import unit_codes
 from finetune.tasks import Task
@@ -51,15 +51,17 @@ def gather_members(patterns: list[str], out: str | None, metric: str | None) -> 
         run.require_oof()
         run.require_complete()
     reference = next((run for run in runs if not run.foreign), runs[0])
-    oofs, task, targets = _without_unshared_rows(runs), reference.task, reference.data.targets
+    oofs, task, targets = _without_unshared_rows(runs), reference.task, reference.task.outputs
     first = oofs[runs.index(reference)]
     ids = pd.Index(first[reference.data.id_column])
     truth, folds = task.labels(first), first["fold"].to_numpy()
     predictions = np.empty((len(runs), *truth.shape))
     for place, run in enumerate(runs):
-        if set(run.data.targets) != set(targets):
+        if not run.foreign and run.task.gives_chances != task.gives_chances:
+            raise UserError(f"{run} is task={run.task.name}, and {reference} is task={task.name}. Leave one out.")
+        if set(run.task.outputs) != set(targets):
             raise UserError(
-                f"{run} predicts {', '.join(run.data.targets)}, but {reference} predicts {', '.join(targets)}. "
+                f"{run} predicts {', '.join(run.task.outputs)}, but {reference} predicts {', '.join(targets)}. "
                 "Leave it out, or make it again with the same data.targets."
             )
         oof = aligned(oofs[place], run.data.id_column, ids, f"{run}", f"{reference}")
@@ -72,7 +74,7 @@ def gather_members(patterns: list[str], out: str | None, metric: str | None) -> 
             "are scored. Make the runs with two folds or more."
         )
     metric = metric or _shared_metric(runs)
-    task.check(first, metric)
+    task.check(truth, metric)
     return Members(runs, reference, task.metric(metric), ids, truth, folds, predictions)
 
 
@@ -80,7 +82,7 @@ def _without_unshared_rows(runs: list[Run]) -> list[pd.DataFrame]:
     """Each run's oof.csv. Rows of fold -1 are never scored, so they go unless every run has the same ones."""
     oofs = [run.require_oof() for run in runs]
     unscored = (
-        oof.loc[oof["fold"] < 0, [run.data.id_column, *sorted(run.data.targets)]]
+        oof.loc[oof["fold"] < 0, [run.data.id_column, *sorted(run.task.targets)]]
         for run, oof in zip(runs, oofs, strict=True)
     )
     if len({frozenset(map(tuple, each.astype(str).fillna("").to_numpy())) for each in unscored}) == 1:
@@ -114,7 +116,7 @@ def _check_labels(run: Run, reference: Run, theirs: np.ndarray, truth: np.ndarra
     if (differs := other_labels(theirs, truth)).any():
         row, column = np.argwhere(differs)[0]
         raise UserError(
-            f'{run} has other labels than {reference}: "{reference.data.targets[column]}" of id "{ids[row]}" is '
+            f'{run} has other labels than {reference}: "{reference.task.outputs[column]}" of id "{ids[row]}" is '
             f"{theirs[row, column]:g}, not {truth[row, column]:g}. Leave it out, or make it again from the same file."
         )
 
@@ -155,7 +157,23 @@ def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None
     # Where members joined different tables, none stands for all, and prediction asks for one.
     join = joined.join if all(data.join in (None, joined.join) for data in each) else None
     inputs = Data(text=texts, features=_union(data.features for data in each), join=join, join_on=joined.join_on)
-    return replace(inputs, id=members.reference.data.id, targets=members.task.targets, encoding=joined.encoding)
+    ours, categories = members.reference.data, {name: names for data in each for name, names in data.categories.items()}
+    if members.task.name == "comparisons":
+        if any(run.data.text != ours.text for run in runs if not run.foreign):
+            raise UserError(
+                f"The runs compare other columns than {members.reference} does, {ours.text}. Leave those out."
+            )
+        inputs = replace(inputs, text=ours.text, context=next(filter(None, (data.context for data in each)), None))
+    return replace(
+        inputs,
+        id=ours.id,
+        targets=ours.targets,
+        classes=ours.classes,
+        categories=categories,
+        encoding=joined.encoding,
+        quoting=joined.quoting,
+        normalize=all(data.normalize for data in each),
+    )
 
 
 def training_rows(members: Members, names: Iterable[str], runs: Sequence[Run] = ()) -> pd.DataFrame:
@@ -179,9 +197,10 @@ def submitted_rows(members: Members, runs: Sequence[Run], names: Sequence[str]) 
     ids = pd.Index(_test_rows(first)[first.data.id_column])
     predictions = np.empty((len(runs), len(ids), len(members.targets)))
     for place, run in enumerate(runs):
-        assert run.submission is not None
+        if (submission := run.unrounded_submission) is None:
+            raise UserError(f"{run} has lost {UNROUNDED}. Run its command again to restore it.")
         name, other = f"The submission.csv of {run}", f"that of {first}"
-        predictions[place] = aligned(run.submission, run.data.id_column, ids, name, other)[members.targets]
+        predictions[place] = aligned(submission, run.data.id_column, ids, name, other)[members.targets]
         _check_test_texts(run, first, members.ids, ids)
     if (empty := np.isnan(predictions).any(2)).any():
         place, row = np.argwhere(empty)[0]

@@ -129,7 +129,11 @@ def stack(config: StackConfig) -> Run:
     if config.method == "lightgbm":
         require_lightgbm()
     members = gather_members(config.runs, config.out, config.metric)
-    if config.features.lengths is None:
+    if members.task.name == "comparisons":
+        if config.features.text_columns or config.features.columns:
+            raise UserError("A stack of comparisons takes no features, which would favour a position. Remove them.")
+        config = replace(config, features=replace(config.features, lengths=[]))
+    elif config.features.lengths is None:
         config = replace(config, features=replace(config.features, lengths=shared_inputs(members, members.runs).text))
     own, splits = own_inputs(config, members), Splits.of(members)
     names = [*map(str, members.runs), *feature_names(config.features)]
@@ -157,9 +161,17 @@ def _fit(config: StackConfig, members: Members, features: np.ndarray, splits: Sp
         if not len(labelled):
             raise UserError(f'All labels of "{name}" are in one fold, so a stack cannot be fitted without that fold.')
         inputs = inputs_of(members.predictions[:, labelled, target], features[labelled], fill)
+        labels = members.truth[labelled, target]
+        if (
+            members.task.name == "comparisons"
+        ):  # In both orders, or a table where the first always wins would teach that.
+            inputs, labels, labelled = (
+                np.vstack([inputs, 1 - inputs]),
+                np.append(labels, 1 - labels),
+                np.tile(labelled, 2),
+            )
         masks = [np.isin(splits.blocks[labelled], held) for _, held in splits.inner(blocks)]
         inner = [(np.flatnonzero(~held), np.flatnonzero(held)) for held in masks if held.any() and not held.all()]
-        labels = members.truth[labelled, target]
         if config.method == "ridge":
             reach = inputs_of(members.predictions[:, :, target], features, fill)[splits.blocks >= 0].std(0)
             learned.append(fit_ridge(inputs, labels, count, inner, config.ridge.penalty, reach))

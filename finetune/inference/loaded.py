@@ -1,5 +1,6 @@
 """A run that keeps its models in memory between calls."""
 
+from finetune.runs.results import score_lines
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -44,7 +45,7 @@ class LoadedRun(Run):
     def predict(self, source: Any, **settings: Any) -> pd.DataFrame:
         """The id column and the predictions, for a DataFrame, a column of texts, a path, a glob or a data set.
 
-        Keywords are the command's settings: text, keep, models, id, join, encoding, columns and quoting.
+        Keywords are the command's settings: text, keep, models, raw, grades, id, join, encoding, columns and quoting.
         A DataFrame's or a Series' index is kept, so the result can be assigned to it.
         """
         return self.apply(self.scoring(self.settings(settings)), source)
@@ -61,6 +62,7 @@ class LoadedRun(Run):
         if isinstance(source, np.ndarray) and source.ndim != 1:
             raise UserError(f"An array of texts must have one dimension, not {source.ndim}. Or pass a DataFrame.")
         if _is_column(source):
+            scoring.score_alone()
             if len(names := scoring.input_columns) > 1:
                 raise UserError(f"{self} reads several columns ({', '.join(names)}). Pass a DataFrame that has them.")
             source = pd.DataFrame({names[0]: source if isinstance(source, pd.Series) else _values(source)}, copy=False)
@@ -78,10 +80,7 @@ class LoadedRun(Run):
     def _repr_html_(self) -> str:
         """What a notebook shows: the table of scores."""
         record = self.metrics
-        scores = [(f"fold {fold}", score) for fold, score in record.get("folds", {}).items()]
-        scores += record["targets"].items() if len(record.get("targets", ())) > 1 else ()
-        summary = {"CV" if record["complete"] else "CV so far": "cv", "predicting the mean": "baseline", "test": "test"}
-        scores += [(name, record[key]) for name, key in summary.items() if record.get(key) is not None]
+        scores = score_lines(self)
         rows = "".join(
             f"<tr><th>{escape(name)}</th><td>{'undefined' if score is None else f'{score:,.4f}'}</td></tr>"
             for name, score in scores

@@ -1,5 +1,6 @@
 """From new rows to the output's columns. `finetune predict`, a loaded run and a `Scorer` all go through here."""
 
+from finetune.metrics import Thresholds
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
@@ -45,16 +46,33 @@ class Chunk:
 class Scoring:
     def __init__(self, run: Run, predictor: Predictor, config: PredictConfig) -> None:
         self.run, self.predictor, self.config = run, predictor, config
+        self._compares = run.task.name == "comparisons"
         self.models = _models(run, config.models)
-        self._names = _renaming(run, config.text)
+        self._thresholds = _thresholds(run, config)
+        # Whether a run of comparisons is scoring single texts.
+        self._alone = self._compares and len(config.text or ()) == len(run.data.text_columns) - 1
+        self._names = _renaming(run, config.text, self._alone)
         data = input_settings(
             run, join=config.join, encoding=config.encoding, columns=config.columns, quoting=config.quoting
         )
-        if self._names:
-            texts, features = self._as_named(data.text_columns), self._as_named(data.features)
-            data = replace(data, text=texts, template={}, cut_order=[], features=features)
         self.data = replace(data, id=config.id or data.id)
         self.id_required = bool(config.id)
+        if self._names:
+            self._read_as_named()
+
+    def _read_as_named(self) -> None:
+        texts, features = list(self._names.values()), self._as_named(self.run.data.features)
+        self.data = replace(self.data, text=texts, context=None, template={}, cut_order=[], features=features)
+
+    def score_alone(self, lacking: str | None = None) -> bool:
+        """Turn to single texts, if this is a run of comparisons whose input lacks one of its two columns."""
+        data = self.run.data
+        if not self._compares or self._names or self.config.sample or lacking not in (None, *data.text):
+            return False
+        texts = [name for name in data.text_columns if name != (lacking or data.text[1])]
+        self._alone, self._names = True, _renaming(self.run, texts, alone=True)
+        self._read_as_named()
+        return True
 
     @property
     def input_columns(self) -> list[str]:
@@ -77,6 +95,9 @@ class Scoring:
         try:
             first = next(pieces)
         except MissingColumn as error:
+            # Of many shards, one that lacks a column is a mistake.
+            if not (self.config.output and self.config.into_folder) and self.score_alone(error.column):
+                return self._read(source, replace(self.data, id=data.id))
             if error.column not in (data.id, *keep) and data.join_on and data.join is None:
                 advice = f'If it is in a second table, keyed by "{data.join_on}", name that in join.'
             elif error.column in data.text_columns and not self._names:
@@ -89,13 +110,15 @@ class Scoring:
             # A kept column called "id" stands in for the row numbers.
             copied = {data.id_column: rows[data.id_column].array} | {name: _kept(piece.columns[name]) for name in keep}
             renamed = {ours: rows[theirs] for ours, theirs in self._names.items()}
+            rows = rows.drop(columns=self.run.data.text[1], errors="ignore") if self._alone else rows
             return Chunk(rows.assign(**renamed) if renamed else rows, copied, numbered=not data.id)
 
         return (chunk(*each) for each in chain([first], pieces))
 
     def split(self, chunk: Chunk, characters: int) -> Iterator[Chunk]:
         """In even parts of at most about that many characters."""
-        sizes = sum(chunk.rows[name].str.len().fillna(0).to_numpy(int) for name in self.run.data.text_columns)
+        texts = (chunk.rows[name] for name in self._names or self.run.data.text_columns)
+        sizes = sum(each.str.len().fillna(0).to_numpy(int) for each in texts)
         ends = np.cumsum(sizes + np.ones(len(chunk), int))
         total = int(ends.max(initial=1))
         marks = np.linspace(0, total, -(-total // characters) + 1)[1:-1]
@@ -119,7 +142,7 @@ class Scoring:
 
     def columns(self, rows: pd.DataFrame, predictions: np.ndarray) -> dict[str, Any]:
         """What follows the id and the kept columns, for `predictions` of `rows`. There may be no rows."""
-        return self.run.task.columns(predictions)
+        return {"score": predictions[:, 0]} if self._alone else self.run.task.columns(predictions, self._thresholds)
 
     @property
     def output_columns(self) -> list[str]:
@@ -135,16 +158,24 @@ def _kept(cells: Any) -> Any:
     return pd.arrays.ArrowExtensionArray(cells.cast(pa.large_string()) if pa.types.is_null(cells.type) else cells)
 
 
-def _renaming(run: Run, text: list[str] | None) -> dict[str, str]:
+def _renaming(run: Run, text: list[str] | None, alone: bool) -> dict[str, str]:
     """The input's name for each of the run's text columns."""
     if text is None:
         return {}
-    if len(text) != len(ours := run.data.text_columns):
+    if len(text) != len(ours := run.data.text_columns[: -1 if alone else None]):
         raise UserError(
             f"text names {len(text)} of the input's columns, but {run} reads {len(ours)}: {', '.join(ours)}. "
             "Name one for each, in that order."
         )
     return dict(zip(ours, text, strict=True))
+
+
+def _thresholds(run: Run, config: PredictConfig) -> list[Thresholds] | None:
+    if config.raw and not run.task.gives_grades:
+        raise UserError(f"raw=true does nothing: {run} is not a run of grades. Remove it.")
+    if config.grades and run.task.gives_grades:
+        raise UserError(f"grades=true does nothing: {run} gives grades already. Remove it.")
+    return run.thresholds() if config.grades or (run.task.gives_grades and not config.raw) else None
 
 
 def _models(run: Run, names: list[str] | None) -> list[str] | None:

@@ -12,8 +12,10 @@ from torch.nn import functional
 from finetune.config.training import ArcFace, Loss
 from finetune.data.batch import PackedBatch, upload
 from finetune.errors import UserError, suggest
+from finetune.model import losses
 from finetune.model.head import Scaling
 from finetune.model.plugins import build
+from finetune.tasks import Task
 
 
 class Totals(NamedTuple):
@@ -27,17 +29,22 @@ class Totals(NamedTuple):
 
 
 class Objective(nn.Module):
-    def __init__(self, loss: Loss, targets: list[str], pooled_width: int, classes: int | None = None) -> None:
+    def __init__(self, loss: Loss, task: Task, pooled_width: int, classes: int | None = None) -> None:
         """`classes` is the number of distinct values in `loss.arcface.column`."""
         super().__init__()
+        targets = task.outputs
         self.loss = build("loss", loss._target_, loss.options, targets=len(targets))
-        self.scaling: Scaling = getattr(self.loss, "scaling", "standard")
-        if self.scaling not in ("standard", "range"):
+        _check_task(self.loss, task)
+        self.scaling: Scaling = "none" if task.gives_chances else getattr(self.loss, "scaling", "standard")
+        if self.scaling not in ("standard", "range") and not task.gives_chances:
             raise UserError(f'{type(self.loss).__name__}.scaling is "{self.scaling}". Use "standard" or "range".')
         # Whether a step of several passes must add up `errors` over all of them first.
         self.needs_errors = hasattr(self.loss, "finish")
+        self.error_shape = (len(targets), *([self.loss.terms] if hasattr(self.loss, "terms") else []))
         self._share = loss.arcface.share
-        self._target_weights = target_weights(loss.weights, targets) * (1 - self._share)
+        self._target_weights = target_weights(loss.weights, getattr(task, "classes", None) or targets) * (
+            1 - self._share
+        )
         self.arcface = ArcFaceLoss(loss.arcface, pooled_width, classes or loss.arcface.classes) if self._share else None
 
     def prepare(
@@ -57,6 +64,8 @@ class Objective(nn.Module):
         weights = weights / weights[train_rows].mean()
         cell_weights = self._labelled * weights[:, None] * (1 if self.needs_errors else self._target_weights)
         self._cells = torch.tensor(np.stack([np.nan_to_num(labels), cell_weights], 1), dtype=torch.float32).to(device)
+        if hasattr(self.loss, "prepare"):
+            self.loss.prepare(torch.tensor(labels[train_rows], dtype=torch.float32, device=device))
         self._classed = np.zeros(len(labels), dtype=bool)
         if self.arcface is not None:
             if classes is None:
@@ -69,15 +78,15 @@ class Objective(nn.Module):
         return Totals(self._labelled[step_rows].sum(axis=0), int(self._classed[step_rows].sum()))
 
     def errors(self, outputs: Tensor, batch: PackedBatch) -> Tensor:
-        """[targets]: this pass's weighted losses, summed over its texts."""
+        """`error_shape`: this pass's weighted losses, summed over its texts."""
         labels, weights = self._cells.index_select(0, batch.row_index).unbind(1)
         cells = self.loss(outputs, labels)
-        if cells.shape != outputs.shape:
+        if cells.shape != (len(outputs), *self.error_shape):
             raise UserError(
                 f"{type(self.loss).__name__} gave {list(cells.shape)} for outputs of {list(outputs.shape)}. "
                 'A loss must return one value for each text and target, as with reduction="none".'
             )
-        return (cells * weights).sum(0)
+        return (cells * (weights if cells.ndim == 2 else weights[..., None])).sum(0)
 
     def forward(
         self, outputs: Tensor, pooled: Tensor, batch: PackedBatch, totals: Totals, errors: Tensor | None = None
@@ -99,12 +108,22 @@ class Objective(nn.Module):
         present = totals.labels > 0
         host = np.stack([np.maximum(totals.labels, 1), self._target_weights * present / max(present.sum(), 1)])
         counts, weights = upload({"step": host.astype(np.float32)}, own.device)["step"]
+        counts = counts if own.ndim == 1 else counts[:, None]
         if errors is None:
             return self.loss.finish(own / counts).dot(weights)
         # The step's loss, with only this pass's errors carrying a gradient. Its value is then cut to this pass's part.
         whole = self.loss.finish((errors.detach() + (own - own.detach())) / counts).dot(weights)
         part = self._labelled[batch.rows].sum() / max(totals.labels.sum(), 1)
         return whole - whole.detach() * float(1 - part)
+
+
+def _check_task(loss: nn.Module, task: Task) -> None:
+    """A user's own loss that names no task is taken at its word."""
+    meant, name = getattr(loss, "task", None), type(loss).__name__
+    if meant not in (None, task.name):
+        raise UserError(f"The loss {name} is for task={meant}, and this is task={task.name}. Change one of the two.")
+    if meant is None and task.gives_chances and type(loss).__module__ == losses.__name__:
+        raise UserError(f"The loss {name} is for numbers and grades. Remove it: task={task.name} brings its own.")
 
 
 def target_weights(weights: Sequence[float] | dict[str, float] | None, targets: Sequence[str]) -> np.ndarray:

@@ -11,21 +11,30 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from finetune.config.training import TrainConfig
-from finetune.data.batch import Batcher, PackedBatch
+from finetune.data.batch import Batcher, PackedBatch, PairBatcher
 from finetune.model.adapters import Lora
 from finetune.model.backbones.load import load_backbone
 from finetune.model.backbones.packed import Stored
 from finetune.model.backbones.source import BackboneSource, quiet_transformers
 from finetune.model.head import Head
 from finetune.runtime.device import Compute
+from finetune.tables.categories import feature_values
+from finetune.tables.pairs import model_inputs
+from finetune.tasks import Task
 
 HEAD = "head.safetensors"
 
 
 def new_head(config: TrainConfig, source: BackboneSource, outputs: int, trust_code: bool = True) -> Head:
-    sizes = {"outputs": outputs, "features": len(config.data.features)}
+    sizes = {"outputs": outputs, "features": config.data.feature_count}
     return Head(
-        config.pooling, width=source.width, depth=source.depth, trust_code=trust_code, family=source.config, **sizes
+        config.pooling,
+        width=source.width,
+        depth=source.depth,
+        trust_code=trust_code,
+        chooses=config.task == "classes",
+        family=source.config,
+        **sizes,
     )
 
 
@@ -37,19 +46,24 @@ def stored_source(folder: Path, base: str | Path) -> BackboneSource:
 
 
 class Regressor(nn.Module):
+    _swapped: Tensor
+
     def __init__(
         self,
         config: TrainConfig,
         source: BackboneSource,
         compute: Compute,
-        outputs: int,
+        task: Task,
         *,
         training: bool,
         trust_code: bool = True,
     ) -> None:
         super().__init__()
         adapter = config.adapter
-        self.head = new_head(config, source, outputs, trust_code).to(compute.device)
+        self.head = new_head(config, source, len(task.outputs), trust_code).to(compute.device)
+        self._compares = task.name == "comparisons"
+        swapped = torch.tensor(task.order_when_swapped(config.data.swap_targets), device=compute.device)
+        self.register_buffer("_swapped", swapped, persistent=False)
         dropout, in_attention = (config.model.dropout, config.model.attention_dropout) if training else (0.0, None)
         frozen = adapter.kind != "none" or not training
         self.backbone = load_backbone(source, dropout, adapter.kind, compute, frozen, in_attention)
@@ -59,13 +73,19 @@ class Regressor(nn.Module):
         self.train(training)
 
     def forward(self, batch: PackedBatch, stored: Stored | None = None) -> tuple[Tensor, Tensor]:
-        """Scaled outputs `[texts, targets]` and pooled vectors `[texts, pooled_width]`."""
+        """Scaled outputs `[rows, outputs]` and pooled vectors `[rows, pooled_width]`. A pair's two are merged."""
         states = self.backbone(batch, self.head.layers, *([stored] if stored else []))
-        return self.head(states, batch)
+        outputs, pooled = self.head(states, batch)
+        if len(outputs) == len(batch.rows):
+            return outputs, pooled
+        first, second = outputs.unflatten(0, (-1, 2)).unbind(1)
+        merged = first - second if self._compares else (first + second.index_select(1, self._swapped)) / 2
+        return merged, pooled.unflatten(0, (-1, 2)).mean(1)
 
     def predict(self, batch: PackedBatch, stored: Stored | None = None) -> Tensor:
-        """`[texts, targets]`, in the targets' own units."""
-        return self.head.to_units(self(batch, stored)[0])
+        """`[rows, outputs]`, in the targets' own units. For a comparison's lone texts, their scores."""
+        outputs = self(batch, stored)[0]
+        return outputs.double() if self._compares and batch.texts.count == len(outputs) else self.head.to_units(outputs)
 
     def save(self, folder: Path) -> None:
         model, tokenizer = self.backbone.model, self.backbone.source.tokenizer
@@ -89,9 +109,11 @@ def make_batcher(
     rows: pd.DataFrame, config: TrainConfig, source: BackboneSource, unit: str | None, length: int
 ) -> Batcher:
     """`unit` is the per-token array that the head pools by."""
-    encoded = source.encode(rows, config.data, length, [unit] if unit else [])
-    features = rows[config.data.features].to_numpy(float) if config.data.features else None
-    return Batcher(encoded, features=features, window=source.position_limit, part=config.pooling.part, unit=unit)
+    inputs, data = model_inputs(rows, config.data, config.task)
+    encoded = source.encode(inputs, data, length, [unit] if unit else [])
+    features = feature_values(inputs, data) if data.features else None
+    kind = Batcher if len(inputs) == len(rows) else PairBatcher
+    return kind(encoded, features=features, window=source.position_limit, part=config.pooling.part, unit=unit)
 
 
 class UsedRows(nn.Module):

@@ -1,10 +1,13 @@
 """Fit one head: scaling, then ridge, kernel ridge or SVR. Nothing here sees a row outside the model's training rows."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from finetune.config.probes import Head
+from finetune.metrics import METRICS
 from finetune.probes.ridge import Features, Labels, Solution, fit_features, fit_kernel
-from finetune.probes.stored_heads import Arrays, Inputs, chunks, squared_distances
+from finetune.probes.stored_heads import Arrays, Inputs, chances, chunks, squared_distances
 
 _GAMMAS = (1 / 16, 1 / 4, 1.0, 4.0)
 # Each gamma costs an eigendecomposition, so they are compared on a sample of this many rows.
@@ -33,6 +36,12 @@ def fit_head(head: Head, inputs: Inputs, rows: np.ndarray, labels: Labels, rando
             numeric = len(scaling["mean"]) - inputs.embedded_columns(head.kind)
             fitted = fit_span_mlp(features, numeric, labels, head.mlp, random)
     return scaling | fitted
+
+
+def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """What a head's held-out scores are best divided by, to become probabilities."""
+    metric, grid = replace(METRICS["log_loss"], one_choice=True), np.geomspace(0.02, 5, 60)
+    return grid[[np.argmin([metric.score(labels, chances(scores, each)) for each in grid])]]
 
 
 def _fit_scaling(head: Head, inputs: Inputs, rows: np.ndarray) -> Arrays:

@@ -1,5 +1,8 @@
 """Prediction with a probe: its backbones' embeddings, then its stored heads."""
 
+from finetune.tables.pairs import model_inputs
+from finetune.tables.categories import feature_values
+from finetune.probes.stored_heads import chances
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -24,13 +27,18 @@ if TYPE_CHECKING:
 
 
 def assemble(vectors: Sequence[np.ndarray], rows: pd.DataFrame, config: ProbeConfig) -> Inputs:
-    """vectors: [rows, spans, width] for each pooling of each layer of each backbone."""
+    """vectors: [rows, spans, width] for each pooling of each layer of each backbone, or twice the rows for pairs."""
     embeddings = np.concatenate(vectors, axis=2)
     if config.head.scaling == "unit":
         for part in np.split(embeddings, np.cumsum([each.shape[2] for each in vectors[:-1]], dtype=int), axis=2):
             part /= np.linalg.norm(part, axis=2, keepdims=True).clip(1e-12)
-    features = rows[config.data.features].to_numpy(float)
-    return Inputs(embeddings, features, span_offsets(rows, config.data, config.embed.spans))
+    features, compares = feature_values(rows, config.data), config.task == "comparisons"
+    if len(embeddings) == len(rows):
+        return Inputs(embeddings, features, span_offsets(rows, config.data, config.embed.spans))
+    first, second = embeddings[::2], embeddings[1::2]
+    turning = [first - second] if compares or config.data.swap_targets else []
+    merged = np.concatenate([*([] if compares else [(first + second) / 2]), *turning], axis=2)
+    return Inputs(merged, features, turning=first.shape[2] * len(turning))
 
 
 class ProbePredictor(Predictor):
@@ -57,7 +65,14 @@ class ProbePredictor(Predictor):
 
     def apply(self, inputs: Inputs, rows: np.ndarray, models: Sequence[str]) -> np.ndarray:
         """The mean of the models' predictions for these rows of `inputs`."""
-        return np.mean([apply_head(self.config.head.kind, self._head(name), inputs, rows) for name in models], axis=0)
+        return np.mean([self._apply(self._head(name), inputs, rows) for name in models], axis=0)
+
+    def _apply(self, head: Arrays, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+        scores = apply_head(self.config.head.kind, head, inputs, rows)
+        if "temperature" not in head:
+            return scores
+        alone = self.config.task == "comparisons" and not inputs.turning
+        return scores / head["temperature"] if alone else chances(scores, head["temperature"])
 
     def _head(self, model: str) -> Arrays:
         if model in self._heads:
@@ -73,10 +88,12 @@ class ProbePredictor(Predictor):
     def _embedders(self) -> "list[Embedder]":
         from finetune.probes.embedder import Embedder
 
-        return [Embedder(name, self.config.data, self.config.embed, self.options.fast) for name in self.run.bases()]
+        _, data = model_inputs(pd.DataFrame(), self.config.data, self.config.task)
+        return [Embedder(name, data, self.config.embed, self.options.fast) for name in self.run.bases()]
 
     def _prepare_inputs(self, rows: pd.DataFrame) -> Callable[[], Inputs]:
-        work = [partial(self._embed, embedder, embedder.batcher(rows)) for embedder in self._embedders]
+        texts, _ = model_inputs(rows, self.config.data, self.config.task)
+        work = [partial(self._embed, embedder, embedder.batcher(texts)) for embedder in self._embedders]
         use = self.options.residents.use
         return lambda: assemble([vectors for each in work for vectors in use(each)], rows, self.config)
 

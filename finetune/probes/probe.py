@@ -16,10 +16,10 @@ from finetune.console import say, size
 from finetune.errors import UserError
 from finetune.inference.predictor import PredictOptions
 from finetune.probes.cache import Embeddings
-from finetune.probes.fit import fit_head
+from finetune.probes.fit import fit_head, fit_temperature
 from finetune.probes.frozen import ProbePredictor, assemble
 from finetune.probes.ridge import Labels, held_out_blocks
-from finetune.probes.stored_heads import Inputs
+from finetune.probes.stored_heads import Arrays, Inputs, apply_head
 from finetune.runs.files import atomic_folder, backbone_fingerprint, pinned_backbone
 from finetune.runs.identity import carried_on, describe, start_run, stored_run
 from finetune.runs.lineage import backbone_ancestors
@@ -28,6 +28,7 @@ from finetune.runs.run import Run, write_fitted
 from finetune.runs.splits import Split, Tables
 from finetune.tables.cells import first, quoted
 from finetune.tables.folds import unit_codes
+from finetune.tables.pairs import cut_graph, model_inputs
 
 LARGEST_MATRIX = 20_000
 """The most rows of a square matrix that a head holds: 3.2 GB, of which a solver needs about five."""
@@ -37,10 +38,9 @@ _CHOSEN = ("gamma", "penalty")
 
 class _ProbeTables(Tables):
     def __init__(self, config: ProbeConfig) -> None:
-        self.config, embed = config, config.embed
-        super().__init__(
-            config.data, config.cv, config.metric, extra=embed.mention_columns, numeric=embed.offset_columns
-        )
+        columns = {"extra": config.embed.mention_columns, "numeric": config.embed.offset_columns}
+        super().__init__(config.data, config.cv, config.metric, config.task, **columns)
+        self.config, embed = replace(config, data=self.data), config.embed
         self.contents = [backbone_fingerprint(name) for name in config.model.backbone]
         self.inputs = {"model.backbone": " ".join(self.contents), "order of spans": ", ".join(embed.spans)}
 
@@ -58,10 +58,12 @@ def probe(config: ProbeConfig) -> Run:
     texts = {"training": tables.rows} | ({} if tables.test is None else {"test": tables.test})
     # Mistakes are found before the folder is made, or the corrected command would find it taken.
     _check_labels(tables, config)
-    ancestors = [found for each in names for found in backbone_ancestors(each, tables.rows, config.data, tables.prints)]
+    ancestors = [found for each in names for found in backbone_ancestors(each, tables)]
     splits = tables.split(config.seed, ancestors)
     pinned = [stored.at_revision(each) for each in names] if stored else names
-    backbones = [Embeddings(*each, texts, config) for each in zip(pinned, tables.contents, strict=True)]
+    read = {key: model_inputs(rows, config.data, config.task) for key, rows in texts.items()}
+    inputs_of, reading = {key: rows for key, (rows, _) in read.items()}, replace(config, data=read["training"][1])
+    backbones = [Embeddings(*each, inputs_of, reading) for each in zip(pinned, tables.contents, strict=True)]
     _check_size(splits, sum(map(len, texts.values())), sum(each.width for each in backbones), config)
     facts: dict[str, Any] = {"revisions": {key: each.revision for key, each in zip(names, backbones, strict=True)}}
     run = start_run(
@@ -126,19 +128,48 @@ def _inputs(backbones: list[Embeddings], tables: dict[str, pd.DataFrame], config
 
 
 def _fit_models(run: Run, inputs: Inputs, tables: Tables, splits: list[Split], config: ProbeConfig) -> None:
-    groups = unit_codes(tables.rows, config.data, config.cv.group, config.cv.rules) if config.cv.group else None
+    groups = unit_codes(tables.rows, config.data, config.cv.group) if config.cv.group else None
     say(f"Fitting {config.head.kind} on {inputs.embedded_columns(config.head.kind):,} dimensions.")
-    tables.warn_of_parted_duplicates()
+    tables.remark()
     for split in (split for split in splits if not (run.path / split.name).exists()):
-        train = split.train
-        blocks = held_out_blocks(tables.copies[train], None if groups is None else groups[train])
-        labels = Labels(tables.labels[train], tables.weights[train], blocks)
-        arrays = fit_head(config.head, inputs, train, labels, np.random.default_rng(split.seed[::2]))
+        train, random = split.train, np.random.default_rng(split.seed[::2])
+        blocks = np.zeros(len(tables.rows), int)
+        blocks[train] = held_out_blocks(tables.copies[train], None if groups is None else groups[train])
+        arrays = _fit(train, blocks, inputs, tables, config, random)
+        if tables.task.gives_chances:
+            fitted, held = _inner_split(train, blocks, tables)
+            scores = apply_head(config.head.kind, _fit(fitted, blocks, inputs, tables, config, random), inputs, held)
+            arrays["temperature"] = fit_temperature(scores, tables.labels[held])
         with atomic_folder(run.path / split.name) as folder:
             save_file({name: np.ascontiguousarray(each) for name, each in arrays.items()}, folder / "head.safetensors")
             write_fitted(folder, split.fitted)
         chosen = [f"{name} {', '.join(f'{each:.3g}' for each in arrays[name])}" for name in _CHOSEN if name in arrays]
         say("; ".join([f"{split.name}: {len(train):,} rows", *chosen]))
+
+
+def _fit(
+    rows: np.ndarray,
+    blocks: np.ndarray,
+    inputs: Inputs,
+    tables: Tables,
+    config: ProbeConfig,
+    random: np.random.Generator,
+) -> Arrays:
+    values = tables.labels[rows]
+    if inputs.turning:  # Both orders of each row, so that the head favours neither.
+        values = np.vstack([values, tables.task.mirrored(values, config.data.swap_targets)]) - 0.5 * tables.compares
+        inputs, rows, both = inputs.in_both_orders(rows), np.tile(rows, 2), np.arange(2 * len(rows))
+        return fit_head(config.head, inputs, both, Labels(values, tables.weights[rows], blocks[rows]), random)
+    return fit_head(config.head, inputs, rows, Labels(values, tables.weights[rows], blocks[rows]), random)
+
+
+def _inner_split(train: np.ndarray, blocks: np.ndarray, tables: Tables) -> tuple[np.ndarray, np.ndarray]:
+    """Training rows to fit on, and a quarter that shares no text with those. All of them twice, where that fails."""
+    held = barred = np.unique(blocks[train], return_inverse=True)[1] % 4 == 0
+    if tables.texts is not None:
+        held = cut_graph(texts := tables.texts[train], 4) == 0
+        barred = np.isin(texts, texts[held]).any(1)
+    return (train[~barred], train[held]) if held.any() and not barred.all() else (train, train)
 
 
 def _predict(run: Run, inputs: dict[str, Inputs], splits: list[Split]) -> dict[str, dict[str, np.ndarray]]:

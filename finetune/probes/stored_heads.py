@@ -18,11 +18,18 @@ CHUNK_ROWS = 2048
 class Inputs:
     """embeddings: [rows, spans, width], where a whole text is one span. features: [rows, features].
     offsets: [rows, spans, 2], each span's start and end in characters, if there are spans.
+    turning: how many of the last dimensions change their sign when a row's two texts change places.
     """
 
     embeddings: np.ndarray
     features: np.ndarray
     offsets: np.ndarray | None = None
+    turning: int = 0
+
+    def in_both_orders(self, rows: np.ndarray) -> "Inputs":
+        embeddings = np.concatenate([self.embeddings[rows]] * 2)
+        embeddings[len(rows) :, :, -self.turning :] *= -1
+        return Inputs(embeddings, np.concatenate([self.features[rows]] * 2))
 
     def columns(self, kind: HeadKind, rows: np.ndarray) -> np.ndarray:
         """What the head reads, numeric columns last: [rows, columns], or for span_mlp [rows, candidates, columns]."""
@@ -74,6 +81,13 @@ def apply_head(kind: HeadKind, arrays: Arrays, inputs: Inputs, rows: np.ndarray)
     head = {"ridge": _linear, "kernel": _radial, "svr": _radial, "span_mlp": _candidate_probabilities}[kind]
     arrays = {name: array.astype(np.float64, copy=False) for name, array in arrays.items()}
     return np.concatenate([head(arrays, inputs.scaled(kind, chunk, arrays)) for chunk in chunks(rows)])
+
+
+def chances(scores: np.ndarray, temperature: np.ndarray) -> np.ndarray:
+    """The softmax of several classes' scores or, of one score, its sigmoid."""
+    logits = scores / temperature
+    rivals = np.logaddexp(logits, 0) if scores.shape[1] == 1 else np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    return np.exp(logits - rivals)
 
 
 def _linear(arrays: Arrays, columns: np.ndarray) -> np.ndarray:

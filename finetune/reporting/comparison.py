@@ -90,7 +90,7 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
     rows, task = reference.rows, reference.task
     chosen = task.metric(metric or reference.metric)
     truth, folds = task.labels(rows), rows["fold"].to_numpy()
-    task.check(rows, chosen.name)
+    task.check(truth, chosen.name)
     group = group or reference.config["cv"].get("group")
     if group and group not in rows:
         raise UserError(f'group: {reference} did not keep a column "{group}". {suggest(group, rows.columns)}')
@@ -111,7 +111,7 @@ def compare(runs: list[Run], metric: str | None, group: str | None) -> Compariso
 
 def _reference(runs: list[Run], group: str | None) -> Run:
     """A run on the data that most were made on: one that is whole and has texts and groups, if there is one."""
-    tables = {run: (int((run.require_oof()["fold"] >= 0).sum()), frozenset(run.data.targets)) for run in runs}
+    tables = {run: (int((run.require_oof()["fold"] >= 0).sum()), frozenset(run.task.outputs)) for run in runs}
     votes = Counter(tables.values())
 
     def fitness(run: Run) -> tuple[int, ...]:

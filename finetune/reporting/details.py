@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from finetune.errors import UserError
 from finetune.reporting.charts import Chart, density_chart, line_chart
@@ -106,7 +107,7 @@ def blend_weights(comparison: Comparison) -> dict[str, Table]:
 
 
 def _weights(entry: Entry) -> Table | None:
-    record, targets = entry.run.metrics, entry.run.data.targets
+    record, targets = entry.run.metrics, entry.run.task.outputs
     if not (weights := record.get("weights") or record.get("importances")):
         return None
     used = {name: [each.get(target, 0.0) for target in targets] for name, each in weights.items() if any(each.values())}
@@ -127,7 +128,7 @@ def _weights(entry: Entry) -> Table | None:
 def worst_rows(comparison: Comparison, count: int) -> list[Miss]:
     """The best run's largest errors, as the mean over targets in units of each target's spread."""
     rows, truth, predictions = comparison.rows, comparison.truth, comparison.entries[0].predictions
-    spreads = rows[comparison.targets].std().to_numpy()
+    spreads = pd.DataFrame(truth).std().to_numpy()
     errors = np.abs(predictions - truth) / np.where(spreads > 0, spreads, 1)
     known = (~np.isnan(errors)).sum(1)
     order = np.argsort(-np.nansum(errors, 1) / np.maximum(known, 1), kind="stable")

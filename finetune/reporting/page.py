@@ -11,7 +11,7 @@ from finetune.console import printable, say, show_table
 from finetune.reporting import details, scores
 from finetune.reporting.charts import Axis
 from finetune.reporting.comparison import RESAMPLES, Comparison, compare
-from finetune.reporting.scores import BASELINE, Place, number
+from finetune.reporting.scores import Place, number
 from finetune.runs.files import write_text
 from finetune.runs.run import find_runs
 
@@ -94,7 +94,16 @@ def _show_ranking(comparison: Comparison, places: list[Place]) -> None:
         lines.append(
             [place.rank, str(entry.run), number(entry.score, like=like), value, interval, "; ".join(entry.notes)]
         )
-    lines.append(["", BASELINE, number(comparison.score(comparison.baseline), like=like), "", "", ""])
+    lines.append(
+        [
+            "",
+            comparison.reference.task.baseline_name,
+            number(comparison.score(comparison.baseline), like=like),
+            "",
+            "",
+            "",
+        ]
+    )
     header = ["", "run", comparison.metric.name, "from best", "95% interval", "notes"]
     used = [column for column in range(len(header)) if any(line[column] for line in lines)]
     show_table([header[column] for column in used], ([line[column] for column in used] for line in lines))

@@ -11,7 +11,6 @@ import pandas as pd
 
 from finetune.reporting.comparison import Bootstrap, Comparison, Difference, Entry, predicted
 
-BASELINE = "predicting the mean"
 MOST_SLICES = 60
 MOST_RUNS_ACROSS = 6
 MOST_CORRELATED = 20
@@ -187,7 +186,7 @@ def _score_table(
 
     rows = [
         [Cell("rows", "quiet"), *(Cell(f"{count:,}", "number quiet") for count in counts.values())],
-        [Cell(BASELINE, "quiet"), *cells(scores[-1], "quiet")],
+        [Cell(comparison.reference.task.baseline_name, "quiet"), *cells(scores[-1], "quiet")],
     ]
     for entry, values in zip(entries, scores, strict=False):
         style = "" if entry.whole else "quiet"

@@ -14,7 +14,7 @@ FORMAT = 2
 
 _MANIFEST_KEYS = ("kind", "identity", "models", "sources", "made_from")
 # The settings that format 1 did not have, with the values that its runs were made under.
-_AS_IN_FORMAT_1: dict[str, dict[str, Any]] = {"data": {"normalize": False}, "cv": {"rules": 1}}
+_AS_IN_FORMAT_1: dict[str, dict[str, Any]] = {"data": {"normalize": False, "rules": 1}}
 SHARED_SETTINGS = ("data", "cv", "metric")
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pandas as pd
 
-from finetune.config.data import listed
+from finetune.config.data import Data, listed
 from finetune.config.deciding import deciding_settings
 from finetune.config.parse import to_dict
 from finetune.config.training import TrainConfig
@@ -78,7 +78,7 @@ def start_run(
         "format": FORMAT,
         "kind": kind,
         "identity": identity,
-        "task": (task or Task.of(rows, settings["data"]["targets"])).stored(),
+        "task": (task or Task.of(rows, Data(targets=settings["data"]["targets"]))).stored(),
         "models": model_names(rows, settings["cv"].get("full_fits", 0)),
         "sources": {role: [_reference(run, folder) for run in runs] for role, runs in sources.items() if runs},
         "made_from": made_from,

@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from finetune.config.data import Data, listed
+from finetune.config.data import listed
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.runs.files import fold_of, is_run, read_json, write_json
 from finetune.runs.oof import places_of
 from finetune.runs.run import Run
+from finetune.runs.splits import Tables, items_of
 from finetune.tables.copies import Prints, text_keys
 
 SAMPLE = "fitted-sample.json"
@@ -23,28 +23,30 @@ _MOST_SAMPLED, _FEWEST_SAMPLED = 128, 8
 
 
 class Ancestor:
-    """`setting` names it in messages. `rows` are the student's, with their folds and `prints`.
+    """`setting` names it in messages, and `tables` are the student's.
 
-    With `model`, that one model of the run stands behind all of the student's. Without `prints`, only the very same
-    texts count as seen.
+    With `model`, that one model of the run stands behind all of the student's.
     """
 
-    def __init__(
-        self, run: Run, setting: str, rows: pd.DataFrame, data: Data, prints: Prints | None, model: str | None = None
-    ) -> None:
+    def __init__(self, run: Run, setting: str, tables: Tables, model: str | None = None) -> None:
         if model is None:
             run.require_weights()
-        self.run, self._setting, self._rows, self._data, self._model = run, setting, rows, data, model
-        self._keys = text_keys(rows, data)
-        # Each is a name for the student's rows, and a table's own names and text keys. Equal names are copies.
-        self._views: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]] = [(self._keys, None, None)]
-        self._views += [(prints.keys, None, None)] if prints else []
+        self.run, self._setting, self._tables, self._model = run, setting, tables, model
+        # Each has a name for the student's rows, and perhaps a table's own names and text keys. Equal names are copies.
+        self._views: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]] = [(tables.keys, None, None)]
+        self._views += [(tables.prints.keys, None, None)] if tables.prints else []
         for each in lineage(run):
-            self._compare_with(each, prints)
+            self._compare_with(each)
 
-    def _compare_with(self, run: Run, prints: Prints | None) -> None:
-        rows, data, theirs, their_rows = self._rows, self._data, run.data, run.rows
-        their_keys, ours = text_keys(their_rows, theirs), [prints]
+    def _compare_with(self, run: Run) -> None:
+        rows, data, prints, theirs, their_rows = (
+            self._tables.rows,
+            self._tables.data,
+            self._tables.prints,
+            run.data,
+            run.rows,
+        )
+        their_keys, ours = text_keys(their_rows, theirs), [self._tables.items]
         if theirs.text_columns != data.text_columns and set(theirs.text_columns) <= set(rows):
             self._views.append((text_keys(rows, theirs), None, None))
             ours.append(prints and Prints.of(rows, theirs.text_columns))
@@ -53,10 +55,12 @@ class Ancestor:
             where = places_of(rows[data.id_column], their_rows, theirs.id_column, f"{run}")
             mine, matched = Prints.of(rows, data.text_columns), Prints.of(their_rows.take(where), theirs.text_columns)
             same = (where >= 0) & (mine.cells[:, :, None] == matched.cells[:, None, :]).any((1, 2))
-            self._views.append((np.where(same, their_keys[where], self._keys), None, None))
+            self._views.append((np.where(same, their_keys[where], self._tables.keys), None, None))
         if prints:
-            their_prints = Prints.of(their_rows, theirs.text_columns)
-            self._views += [(*each.copies_with(their_prints), their_keys) for each in ours if each]
+            their_items = items_of(their_rows, theirs, run.task.name == "comparisons")
+            for mine, others in (each.copies_with(their_items) for each in ours if each):
+                keys = np.resize(their_keys, len(others))
+                self._views += [(names, others, keys) for names in mine.reshape(-1, len(rows))]
 
     def models_for(self, name: str) -> list[str]:
         """Fold k learns from fold k alone. A run without that fold, or a full fit, uses whatever predicts."""
@@ -78,54 +82,50 @@ class Ancestor:
                 f"model.init_from={self.run} then starts each fold from its own."
             )
         what = f"{self._setting}: the model of {self.run} for {name} was fitted on, or chosen by,"
-        _refuse_leaks(seen, self._rows, self._data, name, what, fix)
-        return np.concatenate([fitted, self._keys[np.any([flags for _, flags in seen], axis=0)]])
+        _refuse_leaks(seen, self._tables, name, what, fix)
+        return np.concatenate([fitted, self._tables.keys[np.any([flags for _, flags in seen], axis=0)]])
 
 
 class ExportedAncestor:
     """A fine-tuned backbone that has left its run, and knows only a sample of what it was fitted on."""
 
-    def __init__(self, folder: Path, rows: pd.DataFrame, data: Data, prints: Prints) -> None:
-        self._folder, self._rows, self._data = folder, rows, data
-        pairs = [prints.copies_with(Prints.restore(each)) for each in read_json(folder / SAMPLE)]
-        self._seen = [(ours, np.isin(ours, theirs)) for ours, theirs in pairs]
+    def __init__(self, folder: Path, tables: Tables) -> None:
+        self._folder, self._tables, items = folder, tables, tables.items
+        pairs = [items.copies_with(Prints.restore(each)) for each in read_json(folder / SAMPLE) if items]
+        self._seen = [
+            (names, np.isin(names, theirs)) for ours, theirs in pairs for names in ours.reshape(-1, len(tables.rows))
+        ]
 
     def fitted_keys(self, name: str) -> np.ndarray:
         fix = "Use a backbone that has not seen these texts, or model.init_from with the run that it was exported from."
-        _refuse_leaks(
-            self._seen, self._rows, self._data, name, f"model.backbone: {self._folder} was fitted on at least", fix
-        )
+        _refuse_leaks(self._seen, self._tables, name, f"model.backbone: {self._folder} was fitted on at least", fix)
         return np.empty(0, np.uint64)
 
 
-def _refuse_leaks(
-    seen: list[tuple[np.ndarray, np.ndarray]], rows: pd.DataFrame, data: Data, model: str, what: str, fix: str
-) -> None:
+def _refuse_leaks(seen: list[tuple[np.ndarray, np.ndarray]], tables: Tables, model: str, what: str, fix: str) -> None:
     """seen: names for the rows, and which of the rows an ancestor has seen by those names."""
-    scored = rows["fold"].to_numpy() == fold_of(model)
+    scored = tables.folds == fold_of(model)
     if fold_of(model) < 0 or not seen:
         return
     # A text that groups or imported folds put on both sides is trained on anyway, and is reported as such.
-    trained = np.any([np.isin(names, names[~scored]) for names, _ in seen], axis=0)
+    trained = np.any([np.isin(names, names[~scored]) for names, _ in seen], axis=0) & (not tables.compares)
     if (leaks := scored & ~trained & np.any([flags for _, flags in seen], axis=0)).any():
         raise UserError(
             f"{what} {leaks.sum():,} of the rows that {model} is scored on, or copies of them, such as id "
-            f'"{rows[data.id_column].to_numpy()[leaks][0]}". The CV score would be too good. {fix}'
+            f'"{tables.rows[tables.data.id_column].to_numpy()[leaks][0]}". The CV score would be too good. {fix}'
         )
 
 
-def backbone_ancestors(
-    backbone: str, rows: pd.DataFrame, data: Data, prints: Prints | None
-) -> list[Ancestor | ExportedAncestor]:
+def backbone_ancestors(backbone: str, tables: Tables) -> list[Ancestor | ExportedAncestor]:
     """What is known of a backbone's own fine-tuning, if it is a folder such as runs/base/fold-0/backbone."""
     folder, found = Path(backbone).resolve(), list[Ancestor | ExportedAncestor]()
     if is_run(folder):
         raise UserError(f"model.backbone: {backbone} is a run. To train on from its weights, use model.init_from.")
     if (home := _home_of(folder)) and not home.exported:
-        found.append(Ancestor(home, "model.backbone", rows, data, prints, folder.parent.name))
+        found.append(Ancestor(home, "model.backbone", tables, folder.parent.name))
     elif home and not (folder / SAMPLE).exists():
         say(f"{home} has no record of its training texts, so a leak into these folds cannot be seen. Export it again.")
-    return found + [ExportedAncestor(each, rows, data, prints) for each in _sampled(folder) if prints]
+    return found + [ExportedAncestor(each, tables) for each in _sampled(folder)]
 
 
 def lineage(run: Run) -> list[Run]:
@@ -155,7 +155,7 @@ def write_sample(backbone: str | Path, folder: Path) -> None:
             keys, rows = np.unique(text_keys(run.rows, run.data), return_index=True)
             rows = rows[np.isin(keys, fitted)]
             some = run.rows.take(rows[: np.clip(len(rows) // 8, _FEWEST_SAMPLED, _MOST_SAMPLED)])
-            samples.append(Prints.of(some, run.data.text_columns).stored())
+            samples.append(items_of(some, run.data, run.task.name == "comparisons").stored())
     if samples:
         write_json(folder / SAMPLE, samples)
 

@@ -34,9 +34,16 @@ def foreign_columns(path: Path) -> tuple[str, list[str]]:
     return next((name for name in others if _ID.search(name)), others[0]), targets
 
 
-def read_oof(path: Path, data: Data) -> pd.DataFrame:
-    numeric = ["fold", *data.targets, *Task(data.targets).oof_columns]
-    oof = load_rows(path, Data(id=data.id_column), labels="none", numeric=numeric)
+def read_oof(path: Path, data: Data, task: Task) -> pd.DataFrame:
+    named = task.targets * bool(data.classes)
+    numeric = ["fold", *(() if named else task.targets), *task.oof_columns]
+    oof = load_rows(
+        path,
+        Data(id=data.id_column),
+        labels="none",
+        numeric=numeric,
+        extra=[*named, *(f"pred_{name}" for name in named)],
+    )
     folds = oof["fold"].to_numpy()
     if (bad := ~(folds >= -1) | (folds != np.round(folds))).any():
         row = oof[data.id_column].iloc[bad.argmax()]
@@ -44,11 +51,14 @@ def read_oof(path: Path, data: Data) -> pd.DataFrame:
     return oof.astype({"fold": int})
 
 
-def read_submission(path: Path, data: Data) -> pd.DataFrame:
+def read_submission(path: Path, data: Data, task: Task) -> pd.DataFrame:
     # Another program may call the id one thing in oof.csv and another here.
-    others = [name for name in column_names(path, data.targets) if name not in data.targets]
+    others = [name for name in column_names(path, task.outputs) if name not in task.outputs]
     id_column = others[0] if len(others) == 1 else data.id_column
-    frame = load_rows(path, Data(id=id_column), labels="none", numeric=data.targets)
+    frame = load_rows(
+        path, Data(id=id_column), labels="none", numeric=task.outputs, extra=task.targets * bool(data.classes)
+    )
+    frame = frame[[id_column, *dict.fromkeys([*task.targets, *task.outputs])]]
     return frame.rename(columns={id_column: data.id_column})
 
 

@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 
 from finetune.console import say, show_table
+from finetune.metrics import Thresholds
 from finetune.runs.files import atomic_file, fold_of, write_json
-from finetune.runs.run import Run
+from finetune.runs.run import UNROUNDED, Run
 from finetune.tables.writers import write_csv
 from finetune.tasks import Task
 
@@ -47,15 +48,19 @@ def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, 
         if finished and not complete:
             return
         if oof is not None and (run.rows["fold"] >= 0).any():
-            frame = run.rows[[data.id_column, "fold", *data.targets]]
+            frame = run.rows[[data.id_column, "fold", *task.targets]]
             predictions = np.where(frame[["fold"]].to_numpy() >= 0, np.asarray(oof, float), np.nan)
-            frame = frame.assign(**dict(zip(task.oof_columns, predictions.T, strict=True)))
+            frame = frame.assign(**{f"pred_{name}": values for name, values in task.columns(predictions).items()})
             _write_table(frame, run.path / "oof.csv", keep=finished)
             record |= run.score_oof(frame)
         if test is not None and (rows := run.test_rows) is not None:
-            _write_table(prediction_frame(rows[data.id_column], test, task), run.path / "submission.csv", keep=finished)
+            ids, cuts = rows[data.id_column], (record | extra).get("thresholds") or getattr(task, "halfway", None)
+            if task.gives_grades:
+                _write_table(prediction_frame(ids, test, task), run.path / UNROUNDED, keep=finished)
+            submission = prediction_frame(ids, test, task, cuts if task.gives_grades else None)
+            _write_table(submission, run.path / "submission.csv", keep=finished)
             if (labels := task.test_labels(rows, run.rows)) is not None:
-                record["test"] = task.metric(run.metric).score(labels, test, (record | extra).get("thresholds"))
+                record["test"] = task.metric(run.metric).score(labels, test, cuts)
         if not finished:
             selected = bool(record["selected_on_validation"] or extra.get("selected_on_validation"))
             usage = {"versions": _versions(), "seconds": None, "peak_memory": peak_memory()}
@@ -63,9 +68,11 @@ def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, 
             write_json(run.path / "metrics.json", record | usage | extra | state)
 
 
-def prediction_frame(ids: "pd.Series[str]", predictions: np.ndarray, task: Task) -> pd.DataFrame:
+def prediction_frame(
+    ids: "pd.Series[str]", predictions: np.ndarray, task: Task, thresholds: list[Thresholds] | None = None
+) -> pd.DataFrame:
     """The layout of submission.csv and of `predict`."""
-    return pd.DataFrame({str(ids.name): ids.array, **task.columns(predictions)}, copy=False)
+    return pd.DataFrame({str(ids.name): ids.array, **task.columns(predictions, thresholds)}, copy=False)
 
 
 def peak_memory() -> int:
@@ -73,17 +80,22 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def show_results(run: Run) -> None:
+def score_lines(run: Run) -> list[tuple[str, float | None]]:
     record = run.metrics
     scores = [(f"fold {fold}", score) for fold, score in record["folds"].items()]
     if len(record["targets"]) > 1:
         scores += record["targets"].items()
     if record["cv"] is not None:
         scores += [("CV" if record["complete"] else "CV so far", record["cv"])]
-        scores += [("predicting the mean", record.get("baseline"))]
+        scores += [(run.task.baseline_name, record.get("baseline"))]
     if record["test"] is not None:
         scores += [("test", record["test"])]
-    if scores:
+    return scores
+
+
+def show_results(run: Run) -> None:
+    record = run.metrics
+    if scores := score_lines(run):
         show_table(["", record["metric"]], [(name, "undefined" if score is None else score) for name, score in scores])
     if others := [f"{name} {score:,.4f}" for name, score in record.get("others", {}).items() if score is not None]:
         say(f"Also: {', '.join(others)}.")

@@ -15,6 +15,7 @@ import pandas as pd
 from finetune.commands import RUN_KINDS
 from finetune.config.data import Data
 from finetune.errors import UserError, user_path
+from finetune.metrics import Thresholds
 from finetune.runs.files import (
     CHECKPOINTS,
     FINAL,
@@ -35,6 +36,8 @@ from finetune.runs.files import (
 from finetune.runs.formats import FORMAT, read_config, read_manifest
 from finetune.runs.oof import foreign_columns, read_oof, read_submission
 from finetune.tasks import Task
+
+UNROUNDED = "submission-unrounded.csv"
 
 _DROPPED = "weights-dropped.txt"
 _STATE = ("cv", "complete", "selected_on_validation")
@@ -98,7 +101,7 @@ class Run:
         """Where none is stored, it follows from the labels. An export has none, and scores nothing by them."""
         if "task" in self.manifest:
             return Task.restore(self.manifest["task"])
-        return Task(self.data.targets) if self.exported else Task.of(self.rows, self.data.targets)
+        return Task(self.data.targets) if self.exported else Task.of(self.rows, self.data)
 
     def score_oof(self, oof: pd.DataFrame) -> dict[str, Any]:
         task = self.task
@@ -131,11 +134,29 @@ class Run:
     @property
     def oof(self) -> pd.DataFrame | None:
         """The id column, `fold`, each target and `pred_<target>`. None for a run with no folds, and for an export."""
-        return self._load("oof.csv", lambda path: read_oof(path, self.data))
+        return self._load("oof.csv", lambda path: read_oof(path, self.data, self._layout))
 
     @property
     def submission(self) -> pd.DataFrame | None:
-        return self._load("submission.csv", lambda path: read_submission(path, self.data))
+        return self._load("submission.csv", lambda path: read_submission(path, self.data, self._layout))
+
+    @property
+    def unrounded_submission(self) -> pd.DataFrame | None:
+        """The test rows' predictions as a blend needs them, where submission.csv holds grades."""
+        if not self._layout.gives_grades:
+            return self.submission
+        return self._load(UNROUNDED, lambda path: read_submission(path, self.data, self.task))
+
+    @property
+    def _layout(self) -> Task:
+        """Enough of the task to read the tables by, even where it follows from them."""
+        return self.task if "task" in self.manifest else Task(self.data.targets)
+
+    def thresholds(self) -> list[Thresholds]:
+        """Where this run's predictions become grades."""
+        if found := self.metrics.get("thresholds") or getattr(self.task, "halfway", None):
+            return found
+        raise UserError(f"{self} has no thresholds for grades. Make it with task=grades, or with folds and metric=qwk.")
 
     @property
     def rows(self) -> pd.DataFrame:

@@ -1,7 +1,9 @@
 """The rows that a new run learns from, and each model's share of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -12,13 +14,14 @@ from finetune.console import say
 from finetune.errors import UserError
 from finetune.runs.files import fold_of
 from finetune.runs.identity import model_names
-from finetune.runs.lineage import Ancestor, ExportedAncestor
 from finetune.runs.oof import first_other_text, places_of
 from finetune.runs.run import Run
+from finetune.tables.categories import with_categories
 from finetune.tables.copies import Prints, text_keys
 from finetune.tables.folds import assign_folds, parted_copies
+from finetune.tables.pairs import each_text
 from finetune.tables.rows import load_rows
-from finetune.tasks import Task
+from finetune.tasks import FIRST_WINS, TASKS, Comparisons
 
 
 @dataclass
@@ -32,38 +35,63 @@ class Split:
     fitted: np.ndarray  # Text keys of every row that shaped this model or its ancestors.
 
 
-class Tables:
-    """A new run's rows and task. This needs no torch, so mistakes in them are found at once."""
+class Inheritance(Protocol):
+    def fitted_keys(self, name: str) -> np.ndarray:
+        """The keys of the rows behind what the model `name` learns from. Refuses rows that it is to be scored on."""
 
-    def __init__(self, data: Data, cv: CrossValidation, metric: str, **columns: Sequence[str]) -> None:
-        self.data, self.cv = data, cv
-        self.rows, self.test = _read_rows(data, cv, **columns)
-        self.keys = text_keys(self.rows, data)
-        # Under the first rules, only the very same texts are copies.
-        self.prints = Prints.of(self.rows, data.text_columns) if cv.rules > 1 else None
-        self.copies = self.prints.copies() if self.prints else self.keys
-        imported = _import_folds(Run(cv.from_run), self.rows, data) if cv.from_run else None
-        self.rows = self.rows.assign(fold=assign_folds(self.rows, data, cv, imported, self.copies))
-        self.task = Task.of(self.rows, data.targets)
-        self.task.check(self.rows, metric)
-        if self.test is not None and (labels := self.task.test_labels(self.test, self.rows)) is not None:
-            try:
-                self.task.metric(metric).check_labels(labels, self.task.outputs)
-            except UserError as error:
-                raise UserError(f"In data.test: {error}") from None
-        self.labels, self.folds = self.task.labels(self.rows), self.rows["fold"].to_numpy()
+
+class Tables:
+    """A new run's rows and task. This needs no torch, so mistakes in them are found at once.
+
+    `data` comes back with the names of any classes and categories filled in.
+    """
+
+    def __init__(
+        self, data: Data, cv: CrossValidation, metric: str, task: str = "regression", **columns: Sequence[str]
+    ) -> None:
+        self.cv, self.compares = cv, task == Comparisons.name
+        self.data, self.rows, self.test = _read_rows(data, cv, task, **columns)
+        if self.compares and not data.targets:
+            self.rows = self.rows.assign(**{FIRST_WINS: 1.0})
+        self.task = TASKS[task].of(self.rows, self.data)
+        self.labels = self.task.labels(self.rows)
+        self._check_labels(metric)
         self.weights = self.rows[data.weight].to_numpy(float) if data.weight else np.ones(len(self.rows))
 
+        self.keys = text_keys(self.rows, data)
+        # Under the first rules, only the very same texts are copies.
+        self.prints = Prints.of(self.rows, data.text_columns) if data.rules > 1 else None
+        self.copies = self.prints.copies() if self.prints else self.keys
+        # What must not be on both sides of a fold: a row or, in comparisons, either of its texts.
+        self.items = items_of(self.rows, data, True) if self.compares else self.prints
+        self.texts = self.items.copies().reshape(2, -1).T if self.compares and self.items else None
+        imported = _import_folds(Run(cv.from_run), self.rows, data) if cv.from_run else None
+        balanced = self.labels[:, np.argsort(self.task.outputs)]
+        self.folds = assign_folds(
+            self.rows, data, cv, imported, self.copies if self.texts is None else self.texts, balanced
+        )
+        self.rows = self.rows.assign(fold=self.folds)
+
+    def _check_labels(self, metric: str) -> None:
+        self.task.check(self.labels, metric)
+        self.task.order_when_swapped(self.data.swap_targets)
+        if self.test is not None and (labels := self.task.test_labels(self.test, self.rows)) is not None:
+            try:
+                self.task.check(labels, metric)
+            except UserError as error:
+                raise UserError(f"In data.test: {error}") from None
+
     def copies_in(self, other: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        """A name for each training row and each row of `other`, equal for copies."""
-        if self.prints is None:
-            return self.keys, text_keys(other, self.data)
-        return self.prints.copies_with(Prints.of(other, self.data.text_columns))
+        """Names for the training rows and for those of `other`, [rows, texts] each, which are equal for copies."""
+        if self.items is None:
+            return self.keys[:, None], text_keys(other, self.data)[:, None]
+        ours, theirs = self.items.copies_with(items_of(other, self.data, self.compares))
+        return ours.reshape(1 + self.compares, -1).T, theirs.reshape(1 + self.compares, -1).T
 
     def split(
         self,
         seed: int,
-        ancestors: Sequence[Ancestor | ExportedAncestor],
+        ancestors: Sequence[Inheritance],
         weightless: bool = False,
         selects: bool = False,
     ) -> list[Split]:
@@ -71,7 +99,8 @@ class Tables:
         labelled, splits = ~np.isnan(self.labels), []
         for name in model_names(self.rows, self.cv.full_fits):
             held_out = (self.folds == fold_of(name)) & (self.folds >= 0)
-            train = np.flatnonzero(~held_out & labelled.any(1) & ((self.weights > 0) | weightless))
+            barred = held_out if self.texts is None else np.isin(self.texts, self.texts[held_out]).any(1)
+            train = np.flatnonzero(~barred & labelled.any(1) & ((self.weights > 0) | weightless))
             if not (counts := labelled[train].sum(0)).all():
                 raise UserError(
                     f'{name} has no label of "{self.task.outputs[counts.argmin()]}" to learn from, or only with a '
@@ -83,29 +112,48 @@ class Tables:
             splits.append(Split(name, key, train, np.flatnonzero(held_out), np.unique(np.concatenate(fitted))))
         return splits
 
-    def warn_of_parted_duplicates(self) -> None:
-        if parted := parted_copies(self.copies, self.folds):
+    def remark(self) -> None:
+        """Say what a user should know of the labels and the folds."""
+        for line in self.task.remarks(self.rows, self.test):
+            say(line)
+        for name, values in self.data.categories.items():
+            say(f'The feature "{name}" has {len(values):,} categories.')
+        if self.compares and 0 < (scored := (self.folds >= 0).sum()) < len(self.folds):
+            say(
+                f"{scored:,} of the {len(self.folds):,} pairs are scored. The rest have texts in two folds, and teach "
+                "only the other folds' models."
+            )
+        if not self.compares and (parted := parted_copies(self.copies, self.folds)):
             say(
                 f"{parted:,} rows have a duplicate text in another fold, since groups or imported folds part them. "
                 "That may flatter the CV score."
             )
 
 
+def items_of(rows: pd.DataFrame, data: Data, compares: bool) -> Prints:
+    return each_text(rows, data.text) if compares else Prints.of(rows, data.text_columns)
+
+
 def _read_rows(
     data: Data,
     cv: CrossValidation,
+    task: str,
     *,
     extra: Sequence[str] = (),
     numeric: Sequence[str] = (),
     training_only: Sequence[str] = (),
-) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+) -> tuple[Data, pd.DataFrame, pd.DataFrame | None]:
     """The training and test rows. The sequences name further columns to read."""
-    if "fold" in (cv.group, *extra, *numeric, *training_only):
+    if "fold" in (cv.group, cv.stratify, *extra, *numeric, *training_only):
         raise UserError(FOLD_IS_TAKEN)
-    further = list(dict.fromkeys(name for name in (cv.group, cv.column, *extra, *training_only) if name))
-    rows = load_rows(data.train, data, labels="required", extra=further, numeric=numeric)
+    further = list(dict.fromkeys(name for name in (cv.group, cv.stratify, cv.column, *extra, *training_only) if name))
+    if task == "classes" and len(data.targets) == 1 and data.classes is None:
+        data = replace(data, classes=[])
+    data, rows = with_categories(
+        data, partial(load_rows, data.train, labels="required", extra=further, numeric=numeric)
+    )
     test = None if data.test is None else load_rows(data.test, data, labels="optional", extra=extra, numeric=numeric)
-    return rows, test
+    return data, rows, test
 
 
 def _import_folds(run: Run, rows: pd.DataFrame, data: Data) -> np.ndarray:

@@ -200,8 +200,8 @@ def describe_subject(config: Any, space: Space) -> dict[str, Any]:
     elif any(key.startswith(("data.", "cv.")) for key in space):
         facts["data.train"] = settings["data.train"]
     else:
-        # Folds only stand for the data here, and the first rules give the same ones in every release.
-        tables = Tables(config.data, replace(config.cv, rules=1), config.metric)
+        # The rows only stand for the data here, and the first rules give the same ones in every release.
+        tables = Tables(as_in_format_1(config).data, config.cv, config.metric, config.task)
         facts = describe(config, tables.rows, tables.test)
     facts |= {key: settings[key] for key in _BY_NAME if key in settings}
     ranges = {key: sorted(each.values) if isinstance(each, Choices) else repr(each) for key, each in space.items()}

@@ -1,7 +1,7 @@
 """A piece of a table, whatever format it came from, and its cells as text."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, time
 from itertools import islice
 from typing import Any
@@ -64,6 +64,24 @@ class Piece:
             if row is not None:
                 raise UserError(f'{self.place(row)}: "{name}" is {TOO_LONG}')
         return column.fill_null("") if column.null_count else column
+
+    def names(self, name: str) -> Any:
+        """A column of classes or categories as trimmed text, with "" for none. 1.0 and 1 are one name."""
+        cells = pc.utf8_trim_whitespace(self.with_class_names(name).text(name))
+        return pc.replace_substring_regex(cells, r"^([+-]?\d+)\.0*$", r"\1")
+
+    def with_class_names(self, name: str) -> "Piece":
+        """With a column's class codes, if it has any, as their names. The code -1 is a hidden label."""
+        codes, names = self.columns[name], self.classes.get(name)
+        # A program may have put other values in a Parquet column, and left the note on its classes.
+        if not (names and pa.types.is_integer(codes.type)):
+            return self
+        if (row := first(pc.greater_equal(codes, len(names)).fill_null(False))) is not None:
+            raise UserError(
+                f'{self.place(row)}: "{name}" is {codes[row]}, but it is stored as a ClassLabel of {len(names)} '
+                "classes. Correct it, or cast the column to a number."
+            )
+        return replace(self, columns={name: pa.array(names).take(pc.if_else(pc.less(codes, 0), None, codes))})
 
     def add_cells(self, name: str, cells: Sequence[Any]) -> None:
         """Add a column of Python values of any kinds, as text."""

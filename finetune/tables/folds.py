@@ -10,8 +10,10 @@ from finetune.config.data import CrossValidation, Data
 from finetune.errors import UserError
 from finetune.tables.cells import first, quoted
 from finetune.tables.copies import Prints, hash_cells, mixed, text_keys
+from finetune.tables.pairs import cut_graph, linked
 
 _BINS = 10
+_MOST_STRATA = 100
 # Units that are placed one by one: this many of the most awkward, and this many others.
 _PLACED = 4000
 
@@ -22,9 +24,13 @@ def assign_folds(
     cv: CrossValidation,
     imported: np.ndarray | None = None,
     copies: np.ndarray | None = None,
+    labels: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Each row's fold. Rows in fold -1 are always trained on and never scored. `copies` saves finding them again."""
-    groups = _group_keys(rows, data, cv.group, cv.rules) if cv.group else None
+    """Each row's fold. Rows in fold -1 are never scored.
+
+    copies: [rows], or for comparisons [rows, 2], equal for copies. labels: what to balance, by default the targets.
+    """
+    groups = _group_keys(rows, data, cv.group) if cv.group else None
     if imported is not None or cv.column:
         folds = _read_folds(rows, data, str(cv.column)) if imported is None else np.asarray(imported, np.int64)
         if groups is not None and (row := first(_parted(groups, folds))) is not None:
@@ -35,14 +41,24 @@ def assign_folds(
     elif cv.folds == 0:
         return np.full(len(rows), -1)
     else:
-        folds = _make_folds(rows, data, cv, groups, copies)
+        if cv.folds == 1:
+            raise UserError(
+                "cv.folds=1 leaves no rows to train on. Use 2 or more, or 0 to train one model on all rows."
+            )
+        labels = rows[sorted(data.targets)].to_numpy(float) if labels is None else labels
+        labels = np.hstack([labels, _strata(rows[cv.stratify])]) if cv.stratify else labels
+        if groups is None and copies is not None and copies.ndim == 2:
+            if np.bincount(chains := linked(copies)).max() > len(rows) / cv.folds:
+                return _folds_of_pairs(copies, cv)
+            copies = chains
+        folds = _make_folds(rows, data, cv, groups, copies, labels)
     _check_training_rows(rows, data, folds)
     return folds
 
 
-def unit_codes(rows: pd.DataFrame, data: Data, group: str | None, rules: int = CrossValidation.rules) -> np.ndarray:
+def unit_codes(rows: pd.DataFrame, data: Data, group: str | None) -> np.ndarray:
     """From 0, the same for rows that belong together: a group or, without groups, a text and its copies."""
-    keys = _group_keys(rows, data, group, rules) if group else _copies(rows, data, rules)
+    keys = _group_keys(rows, data, group) if group else _copies(rows, data)
     return np.unique(keys, return_inverse=True)[1]
 
 
@@ -51,8 +67,8 @@ def parted_copies(copies: np.ndarray, folds: np.ndarray) -> int:
     return int(_parted(copies, np.asarray(folds)).sum())
 
 
-def _copies(rows: pd.DataFrame, data: Data, rules: int) -> np.ndarray:
-    return text_keys(rows, data) if rules == 1 else Prints.of(rows, data.text_columns).copies()
+def _copies(rows: pd.DataFrame, data: Data) -> np.ndarray:
+    return text_keys(rows, data) if data.rules == 1 else Prints.of(rows, data.text_columns).copies()
 
 
 def _least(keys: np.ndarray, sets: np.ndarray) -> np.ndarray:
@@ -64,7 +80,7 @@ def _parted(keys: np.ndarray, folds: np.ndarray) -> np.ndarray:
     return pd.Series(folds).groupby(keys).transform("nunique").to_numpy() > 1
 
 
-def _group_keys(rows: pd.DataFrame, data: Data, name: str, rules: int) -> np.ndarray:
+def _group_keys(rows: pd.DataFrame, data: Data, name: str) -> np.ndarray:
     if (row := first(rows[name].isna() | (rows[name].astype("str").str.strip() == ""))) is not None:
         raise UserError(
             f'cv.group: "{name}" is empty in the row with id {quoted(rows[data.id_column].iloc[row])}. '
@@ -72,7 +88,7 @@ def _group_keys(rows: pd.DataFrame, data: Data, name: str, rules: int) -> np.nda
         )
     codes, values = pd.factorize(rows[name])
     keys = hash_cells(pd.Series(values))
-    return (keys if rules == 1 else _least(keys, pd.factorize(values.map(_group_name))[0]))[codes]
+    return (keys if data.rules == 1 else _least(keys, pd.factorize(values.map(_group_name))[0]))[codes]
 
 
 def _group_name(value: object) -> str:
@@ -96,7 +112,7 @@ def _check_training_rows(rows: pd.DataFrame, data: Data, folds: np.ndarray) -> N
     if (folds < 0).all():
         raise UserError("Every imported fold is -1, so no row would be scored. To train on all rows, set cv.folds=0.")
     for name in data.targets:
-        labelled = np.unique(folds[rows[name].notna().to_numpy()])
+        labelled = np.unique(folds[(rows[name].notna() & (rows[name] != "")).to_numpy()])
         if len(labelled) == 1 and labelled[0] >= 0:
             raise UserError(
                 f'Every label of "{name}" is in fold {labelled[0]}, whose model would have none to learn from. '
@@ -105,15 +121,18 @@ def _check_training_rows(rows: pd.DataFrame, data: Data, folds: np.ndarray) -> N
 
 
 def _make_folds(
-    rows: pd.DataFrame, data: Data, cv: CrossValidation, groups: np.ndarray | None, copies: np.ndarray | None
+    rows: pd.DataFrame,
+    data: Data,
+    cv: CrossValidation,
+    groups: np.ndarray | None,
+    copies: np.ndarray | None,
+    labels: np.ndarray,
 ) -> np.ndarray:
     """A unit is a group or a set of duplicates. Everything here is put in an order that the content alone decides."""
-    if cv.folds == 1:
-        raise UserError("cv.folds=1 leaves no rows to train on. Use 2 or more, or 0 to train one model on all rows.")
     if (keys := groups) is None:
         # Named by its ids, a unit keeps its fold when a template brings in more columns.
         names = hash_cells(rows[data.id]) if data.id else text_keys(rows, data)
-        keys = _least(names, _copies(rows, data, cv.rules) if copies is None else copies)
+        keys = _least(names, _copies(rows, data) if copies is None else copies)
     distinct, units = np.unique(keys, return_inverse=True)
     if len(distinct) < cv.folds:
         kind = "different texts" if groups is None else f'groups in "{cv.group}"'
@@ -121,9 +140,27 @@ def _make_folds(
         raise UserError(f"cv.folds is {cv.folds}, but there are only {len(distinct)} {kind}. Set {fewer}.")
     draws = mixed(distinct + np.uint64((cv.seed + 1) * 0x9E3779B97F4A7C15 % 2**64))
     units = np.argsort(np.argsort(draws))[units]
-    labels = rows[sorted(data.targets)].to_numpy(float)
     order = np.lexsort((*labels.T, units))  # Even sums of floats must not depend on row order.
     return _balance(units[order], labels[order], cv.folds)[units]
+
+
+def _strata(column: pd.Series) -> np.ndarray:
+    """[rows, n] to balance beside the labels: a column's numbers, or a flag for each of its commonest values."""
+    numbers = pd.to_numeric(column.where(column != ""), errors="coerce").to_numpy(float, na_value=np.nan)
+    counts = column.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    if len(counts) > _MOST_STRATA and np.isfinite(numbers[(column != "").to_numpy()]).all():
+        return numbers[:, None]
+    return 1.0 * (counts.index.get_indexer(pd.Index(column))[:, None] == np.arange(min(len(counts), _MOST_STRATA)))
+
+
+def _folds_of_pairs(texts: np.ndarray, cv: CrossValidation) -> np.ndarray:
+    folds = cut_graph(mixed(texts + np.uint64(cv.seed)), cv.folds)
+    if len(np.unique(folds[folds >= 0])) < cv.folds:
+        raise UserError(
+            f"The pairs share so many texts that {cv.folds} folds cannot each have pairs of their own. Use fewer "
+            "folds, more different texts, or cv.folds=0 to train on all pairs."
+        )
+    return folds
 
 
 def _balance(units: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:

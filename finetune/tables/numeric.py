@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,12 @@ _NUMBER = re.compile(
 )
 
 
+class NotANumber(UserError):
+    def __init__(self, message: str, column: str) -> None:
+        super().__init__(message)
+        self.column = column
+
+
 class Numbers:
     """Reads one table's numeric columns, piece by piece, and remembers how each column writes its numbers."""
 
@@ -39,7 +44,7 @@ class Numbers:
     def read(self, piece: Piece, name: str, advice: str) -> np.ndarray:
         """The column as float64, with NaN for an empty cell. `advice` says what to do about a bad one."""
         if self._rules > 1 and (names := piece.classes.get(name)) and all(map(_is_number, names)):
-            piece = _with_names(piece, name, names)
+            piece = piece.with_class_names(name)
         column = piece.columns[name]
         if pa.types.is_floating(column.type) or pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
             values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -84,7 +89,7 @@ class Numbers:
                 values[row] = value
             else:
                 kind = "a spreadsheet error" if re.fullmatch(r"#[\w/]+[!?]?|Err:\d+", cell) else "not a number"
-                raise UserError(f'{piece.place(row)}: "{name}" is {quoted(cell)}, {kind}. {advice}')
+                raise NotANumber(f'{piece.place(row)}: "{name}" is {quoted(cell)}, {kind}. {advice}', name)
         for row, cell in doubtful:
             values[row] = self._settle(piece, row, name, cell)
         return values
@@ -123,16 +128,3 @@ class Numbers:
 
 def _is_number(name: str) -> bool:
     return any(map(str.isdigit, name)) and bool(_NUMBER.fullmatch(name.strip().translate(_TYPED)))
-
-
-def _with_names(piece: Piece, name: str, names: list[str]) -> Piece:
-    """The piece with a column's class codes as their names. The code -1 is a hidden label."""
-    codes = piece.columns[name]
-    if not pa.types.is_integer(codes.type):  # A program has put other values there, and left the note on classes.
-        return piece
-    if (row := first(pc.greater_equal(codes, len(names)).fill_null(False))) is not None:
-        raise UserError(
-            f'{piece.place(row)}: "{name}" is {codes[row]}, but it is stored as a ClassLabel of {len(names)} classes. '
-            "Correct it, or cast the column to a number."
-        )
-    return replace(piece, columns={name: pa.array(names).take(pc.if_else(pc.less(codes, 0), None, codes))})

@@ -27,6 +27,8 @@ MOST_ROWS = 5_000_000
 
 _PIECE_ROWS = 50_000
 
+_LABEL_ADVICE = "Correct it, or leave the cell empty to skip that label. For names of classes, set task=classes."
+
 _TOTAL = re.compile(r"(grand |sub)?(totals?|totale|totaal|sum|summe|gesamt|average|mean|итого|合计|合計):?", re.I)
 
 
@@ -45,7 +47,7 @@ def load_rows(
     if labels == "required":
         check_trainable(rows, data, ", ".join(dict.fromkeys(piece.table for piece in places)))
     elif labels == "optional":
-        labelled = any(name in rows and rows[name].notna().any() for name in data.targets)
+        labelled = any(name in rows and _has_values(rows[name]) for name in data.targets)
         others = [name for name in rows.columns if name not in data.targets]
         rows = rows.reindex(columns=others + data.targets if labelled else others)
     return rows
@@ -85,6 +87,7 @@ class _Reader:
         self.weight = data.weight if labels == "required" else None
         self.targets = data.targets if labels != "none" else []
         self.numeric = [*data.features, *self.targets, *filter(None, [self.weight]), *numeric]
+        self.named = {*data.categories, *(self.targets if data.classes is not None else ())}
         self.columns = list(dict.fromkeys([*filter(None, [data.id]), *self.texts, *self.numeric, *extra]))
         check_roles(data, self.columns)
         optional = [name for name in self.targets if labels == "optional" and name not in (*extra, *numeric)]
@@ -114,7 +117,7 @@ class _Reader:
             pieces = read_pieces(each, self.wanted, size)
             for piece in _held(pieces, count) if limited else pieces:
                 columns = self._convert(piece, numbers, [name for name in self.columns if name in piece.columns])
-                totals.add(piece, columns)
+                totals.add(piece, {name: cells for name, cells in columns.items() if name not in self.named})
                 # Scores that come back under an `id` which is not the file's would be joined to the wrong rows.
                 scored = self.labels == "optional" or not (limited or asked)
                 if scored and not (count or self.data.id) and "id" in map(plain_name, piece.header):
@@ -144,9 +147,10 @@ class _Reader:
     def _convert(self, piece: Piece, numbers: Numbers, names: Sequence[str]) -> dict[str, Any]:
         columns = {}
         for name in names:
-            if name in self.numeric:
-                advice = "Correct it, or leave the cell empty to skip that label." * (name in self.targets)
-                values = numbers.read(piece, name, advice or "Correct it.")
+            if name in self.named:
+                columns[name] = piece.names(name)
+            elif name in self.numeric:
+                values = numbers.read(piece, name, _LABEL_ADVICE if name in self.targets else "Correct it.")
                 if name == self.weight and (row := first(~(values >= 0))) is not None:
                     found = "empty" if np.isnan(values[row]) else f"{values[row]:g}"
                     raise UserError(f'{piece.place(row)}: the weight "{name}" is {found}. Give a weight of 0 or more.')
@@ -249,10 +253,14 @@ def check_repeats(values: "pd.Series[str]", pieces: Sequence[Piece], name: str, 
     raise UserError(f'{place(again)}: "{name}" is {quoted(value)}, which is repeated from {earlier}. {advice}')
 
 
+def _has_values(column: "pd.Series[Any]") -> bool:
+    return bool((column.notna() & (column != "")).any())
+
+
 def check_trainable(rows: pd.DataFrame, data: Data, table: str) -> None:
     for key, names in (("data.targets", data.targets), ("data.features", data.features)):
         for name in names:
-            if rows[name].isna().all():
+            if not _has_values(rows[name]):
                 raise UserError(f'{table}: "{name}" is empty in every row. Fill it in, or take it out of {key}.')
     if data.weight and not rows[data.weight].any():
         raise UserError(f'{table}: the weight "{data.weight}" is 0 in every row, so there is nothing to learn from.')

@@ -78,7 +78,7 @@ class Engine:
     ) -> None:
         self.config, self.task, self.source, self.batcher = config, task, source, batcher
         self.compute, self.processes = compute, processes
-        self.regressor = Regressor(config, source, compute, len(task.outputs), training=True)
+        self.regressor = Regressor(config, source, compute, task, training=True)
         backbone, head = self.regressor.backbone, self.regressor.head
         self._has_dropout = bool(config.model.dropout or config.model.attention_dropout or config.adapter.dropout)
         if isinstance(backbone, PackedBackbone):
@@ -87,7 +87,7 @@ class Engine:
         if start:
             self.regressor.load(start.folder, start.with_head)
         choose_trainable(backbone, config.model, max(head.layers), batcher.encoded.ids)
-        self._new_objective = partial(Objective, config.loss, task.outputs, head.pooled_width, classes=classes)
+        self._new_objective = partial(Objective, config.loss, task, head.pooled_width, classes=classes)
         self.objective = self._new_objective().to(compute.device)
         groups = parameter_groups(backbone, [head, self.objective], config.train)
         self.optimizer = Optimizer(groups, config.train.clip_norm, compute, config.train.ema)
@@ -117,10 +117,11 @@ class Engine:
         # A checkpoint repeats its dropout by setting the random state, which cannot be done inside a graph.
         graphable = graphable and not (self.gradients.checkpointing and self._has_dropout)
         if isinstance(backbone, PackedBackbone) and backbone.fused and graphable:
+            texts = settings.batch_size * len(self.batcher.encoded) // len(costs)  # A row may be a pair.
             fullest = int(np.sort(costs)[-settings.batch_size :].sum())
             longest = min(int(costs.max()), self.source.position_limit or int(costs.max()))
             tokens = min(fullest, max(self.gradients.budget, int(costs.max())))
-            sequences = min(tokens, settings.batch_size * (int(costs.max() - 1) // longest + 1))
+            sequences = min(tokens, texts * (int(costs.max() - 1) // longest + 1))
             if max(layers) > start and capture_graphs(
                 backbone, self.compute, start, layers, (tokens, sequences, longest)
             ):
@@ -248,7 +249,7 @@ class Gradients:
 
     def _errors(self, rows: np.ndarray, seed: tuple[int, ...]) -> Tensor:
         """A batch-level loss needs the whole step's errors before any pass can know its gradient."""
-        errors = torch.zeros(self.regressor.head.output.out_features, device=self.compute.device)
+        errors = torch.zeros(self.objective.error_shape, device=self.compute.device)
         with torch.no_grad():
             for batch, outputs, _ in self._passes(rows, seed):
                 errors += self.objective.errors(outputs, batch)

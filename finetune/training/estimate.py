@@ -39,22 +39,26 @@ def dry_run(job: Job, processes: Processes) -> None:
 
 
 def _report_rows(tables: TrainingTables) -> None:
-    data, keys = tables.config.data, pd.Series(tables.copies)
+    keys = pd.Series(tables.copies)
     conflicts = (pd.DataFrame(tables.labels).groupby(keys).nunique() > 1).any(axis=1).sum()
     repeats = keys.duplicated().sum()
     say(f"Duplicates: {repeats:,} rows repeat an earlier text; {conflicts:,} texts have labels that differ.")
     if tables.test is not None:
         say(f"Test texts that are also training texts: {np.isin(*tables.copies_in(tables.test)[::-1]).sum():,}.")
-    missing = zip(data.targets, np.isnan(tables.labels).sum(0), strict=True)
+    missing = zip(tables.task.outputs, np.isnan(tables.labels).sum(0), strict=True)
     say(f"Missing labels: {', '.join(f'{name} {count:,}' for name, count in missing)}.")
     folds = pd.DataFrame(tables.labels).groupby(tables.folds)
     rows = zip(folds.size().items(), folds.mean().to_numpy().tolist(), strict=True)
-    show_table(["fold", "rows", *(f"mean {name}" for name in data.targets)], [[*fold, *means] for fold, means in rows])
+    show_table(
+        ["fold", "rows", *(f"mean {name}" for name in tables.task.outputs)], [[*fold, *means] for fold, means in rows]
+    )
 
 
 def _report_cuts(job: Job) -> None:
     encoded = job.training.encoded
-    for part, lost in zip(encoded.parts, encoded.lost[: len(job.tables.rows)].T, strict=True):
+    for part, lost in zip(
+        encoded.parts, encoded.lost[: len(job.tables.rows) * len(encoded) // len(job.training.costs)].T, strict=True
+    ):
         if lost.any():
             share, median = (lost > 0).mean(), np.median(lost[lost > 0])
             say(f'Truncation cuts "{part}" in {share:.1%} of rows, by a median of {median:,.0f} tokens.')

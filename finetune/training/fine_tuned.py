@@ -120,7 +120,7 @@ class FineTunedPredictor(Predictor):
         self._options.residents.admit((id(self._loaded), key), self._source, compute, unload)
         if key not in self._loaded:
             source, trust_code = stored_source(folder, self._base), self._options.trust_code
-            regressor = Regressor(self._config, source, compute, self._outputs, training=False, trust_code=trust_code)
+            regressor = Regressor(self._config, source, compute, self._run.task, training=False, trust_code=trust_code)
             self._loaded[key] = _Loaded(regressor)
         self._loaded[key].switch_to(folder, keep=self._options.resident)
         return self._loaded[key]
@@ -162,7 +162,6 @@ def rescore(config: RescoreConfig) -> Run:
                 mine[model] = dict(zip(parts, np.split(found, [len(parts.get("validation", found))]), strict=False))
             models = {model: found for part in processes.gather(mine) for model, found in part.items()}
             if processes.is_main:
-                note_needs(run)
                 collect(run, models, seconds=time.monotonic() - began)
     if processes.is_main:
         show_results(run)

@@ -41,7 +41,7 @@ class Job:
         if column := config.loss.arcface.column:
             self._classes, names = pd.factorize(tables.rows[column].replace("", None), sort=True)
             self._class_count = len(names)
-        Objective(config.loss, tables.task.outputs, head.pooled_width, self._class_count)  # Refuses bad options now.
+        Objective(config.loss, tables.task, head.pooled_width, self._class_count)  # Refuses bad options now.
 
         self.training = make_batcher(tables.training_texts(), config, self.source, head.unit, config.train.max_length)
         self.validation, self.test = self.training, None
@@ -88,7 +88,8 @@ class Job:
         if self._classes is not None:
             classes = np.full(count, -1)
             classes[rows] = self._classes[rows]
-        return Labels(rows, values, weights, self.training.features, classes)
+        features = self.training.features
+        return Labels(rows, values, weights, None if features is None else features[:: len(features) // count], classes)
 
     def describe(self) -> None:
         tables, config = self.tables, self.config
@@ -105,6 +106,7 @@ class Job:
             *([("Inference", self.validation, config.infer_length)] if self.validation is not self.training else []),
         ):
             encoded = batcher.encoded
+            count = len(tables.rows) * len(encoded) // len(batcher.costs)  # A row may be a pair.
             median, high, longest = np.percentile(encoded.lengths[:count], [50, 95, 100])
             say(
                 f"{name} tokens a text: median {median:,.0f}, 95th percentile {high:,.0f}, longest {longest:,.0f}. "
@@ -117,7 +119,7 @@ class Job:
             layers = config.model.reinit_layers
             lost = f" model.reinit_layers={layers} discards what its top layers learned." if layers else ""
             say(f"Starting from {tables.start.run}, with {head}.{lost}")
-        tables.warn_of_parted_duplicates()
+        tables.remark()
 
 
 def check_model(config: TrainConfig, source: BackboneSource, head: Head, compute: Compute) -> None:

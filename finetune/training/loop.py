@@ -85,7 +85,7 @@ def train_model(
     truth, metric = job.tables.labels[split.validation], job.tables.task.metric(config.metric)
 
     def validate() -> float:
-        return (metric.score if config.cv.rules == 1 else metric.score_fold)(
+        return (metric.score if config.data.rules == 1 else metric.score_fold)(
             truth, engine.predict(job.validation, split.validation)
         )
 

@@ -22,24 +22,23 @@ from finetune.tables.rows import load_rows
 class TrainingTables(Tables):
     def __init__(self, config: TrainConfig) -> None:
         config, self._inputs = pin_files(config)
-        self.config, data, classes = config, config.data, config.loss.arcface.column
-        super().__init__(data, config.cv, config.metric, training_only=[classes] if classes else [])
+        column = config.loss.arcface.column
+        super().__init__(config.data, config.cv, config.metric, config.task, training_only=[column] if column else [])
+        self.config = config = replace(config, data=self.data)
 
         self.pool = None if config.pseudo.pool is None else load_pool(config)
         self._with_pool = None if self.pool is None else self.copies_in(self.pool)
-        self.teachers = [
-            Ancestor(run, "pseudo.teachers", self.rows, data, self.prints) for run in find_teachers(config)
-        ]
-        check_teachers(self.teachers, data.targets)
+        self.teachers = [Ancestor(run, "pseudo.teachers", self) for run in find_teachers(config)]
+        check_teachers(self.teachers, self.task.outputs)
         self.start, self.start_has_head = None, False
         if config.model.init_from:
             self.start_has_head = check_start(Run(config.model.init_from), config, self._inputs["model.backbone"])
-            self.start = Ancestor(Run(config.model.init_from), "model.init_from", self.rows, data, self.prints)
-        bases = backbone_ancestors(config.model.backbone, self.rows, data, self.prints)
+            self.start = Ancestor(Run(config.model.init_from), "model.init_from", self)
+        bases = backbone_ancestors(config.model.backbone, self)
         ancestors = [*self.teachers, *([self.start] if self.start else []), *bases]
 
         self.splits = self.split(
-            config.seed, ancestors, weightless=config.cv.rules == 1, selects=self.selects_on_validation
+            config.seed, ancestors, weightless=config.data.rules == 1, selects=self.selects_on_validation
         )
         self.chosen = self.splits
         if config.cv.only is not None:
@@ -54,7 +53,7 @@ class TrainingTables(Tables):
         if self._with_pool is None:
             return np.empty(0, int)
         ours, pool = self._with_pool
-        return len(self.rows) + np.flatnonzero(~np.isin(pool, ours[split.validation]))
+        return len(self.rows) + np.flatnonzero(~np.isin(pool, ours[split.validation]).any(1))
 
     @property
     def selects_on_validation(self) -> bool:
@@ -115,11 +114,13 @@ def find_teachers(config: TrainConfig) -> list[Run]:
 
 def check_teachers(teachers: list[Ancestor], targets: list[str]) -> None:
     for teacher in teachers:
-        if missing := [name for name in targets if name not in teacher.run.data.targets]:
+        if missing := [name for name in targets if name not in teacher.run.task.outputs]:
             raise UserError(f'pseudo.teachers: {teacher.run} does not predict "{missing[0]}". Choose a run that does.')
 
 
-def label_pool(teachers: list[Ancestor], config: TrainConfig, names: list[str]) -> dict[str, np.ndarray]:
+def label_pool(
+    teachers: list[Ancestor], config: TrainConfig, names: list[str], outputs: list[str]
+) -> dict[str, np.ndarray]:
     """For each of the student's models, `[pool rows, targets]`: the mean over the teachers' models for it."""
     options = PredictOptions(trust_code=config.trust_code, fast=config.fast, resident=False)
     labels: dict[str, list[np.ndarray]] = {name: [] for name in names}
@@ -129,7 +130,7 @@ def label_pool(teachers: list[Ancestor], config: TrainConfig, names: list[str]) 
         join = ours.join if ours.join_on == run.data.join_on else None
         data = replace(input_settings(run, join=join, encoding=ours.encoding, columns=ours.columns), id=None)
         rows = load_rows(config.pseudo.pool, data, labels="none", extra=predictor.extra, numeric=predictor.numeric)
-        columns = [run.data.targets.index(name) for name in ours.targets]
+        columns = [run.task.outputs.index(name) for name in outputs]
         made = {
             model: predictor.predict(rows, model)
             for model in dict.fromkeys(each for name in names for each in teacher.models_for(name))
@@ -162,5 +163,8 @@ def check_start(run: Run, config: TrainConfig, backbone: str) -> bool:
             raise UserError(f"model.init_from: {run} has adapter.{key}={value}. Use the same adapter settings.")
     if config.adapter.kind != "none" and (frozen := theirs.model.freeze_layers) != config.model.freeze_layers:
         raise UserError(f"model.init_from: {run} has adapters on other layers. Set model.freeze_layers={frozen}.")
-    same_columns = (theirs.data.targets, theirs.data.features) == (config.data.targets, config.data.features)
+    same_columns = theirs.task == config.task and all(
+        getattr(theirs.data, key) == getattr(config.data, key)
+        for key in ("targets", "classes", "features", "categories")
+    )
     return same_columns and theirs.pooling == config.pooling

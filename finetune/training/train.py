@@ -118,7 +118,7 @@ def _train_in_turn(
     if job.tables.teachers and splits:
         names = [split.name for split in splits]
         pool_labels = processes.broadcast(
-            label_pool(job.tables.teachers, job.config, names) if processes.is_main else {}
+            label_pool(job.tables.teachers, job.config, names, job.tables.task.outputs) if processes.is_main else {}
         )
     engine = None
     for index, split in enumerate(splits):

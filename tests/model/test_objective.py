@@ -11,6 +11,7 @@ from finetune.data.batch import Batcher
 from finetune.data.encode import encode
 from finetune.errors import UserError
 from finetune.model.objective import Objective, cluster_labels, target_weights
+from finetune.tasks import Task
 from tests import tiny
 from tests.model.shipped import group
 
@@ -32,7 +33,7 @@ ONE_CELL = {
 
 def prepared(settings, device="cpu"):
     torch.manual_seed(0)
-    objective = Objective(parse(Loss, settings | {"weights": [1, 2, 3]}), TARGETS, 5, classes=4).to(device)
+    objective = Objective(parse(Loss, settings | {"weights": [1, 2, 3]}), Task(TARGETS), 5, classes=4).to(device)
     objective.prepare(LABELS, WEIGHTS, TRAIN, CLASSES, 0, device)
     return objective, *((torch.randn(12, size) * 2).to(device).requires_grad_() for size in (3, 5))
 
@@ -114,7 +115,9 @@ def test_a_gpu_gives_the_same_loss_with_no_wait(name):
 
 
 def test_arcface_never_rewards_moving_away_from_the_class():
-    arcface = Objective(parse(Loss, {"arcface": {"share": 0.3, "margin": 0.5, "smoothing": 0}}), ["a"], 3, 2).arcface
+    arcface = Objective(
+        parse(Loss, {"arcface": {"share": 0.3, "margin": 0.5, "smoothing": 0}}), Task(["a"]), 3, 2
+    ).arcface
     arcface.centres.data = torch.tensor([[1.0, 0, 0], [0, 0, 1]])
     angles = torch.linspace(0.5, math.pi, 50)
     losses = arcface(torch.stack([angles.cos(), angles.sin(), angles * 0], 1), torch.zeros(50, dtype=torch.int64))
@@ -148,9 +151,9 @@ def test_target_weights_have_a_mean_of_one():
 )
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
-        Objective(parse(Loss, settings), TARGETS, 5)
+        Objective(parse(Loss, settings), Task(TARGETS), 5)
 
 
 def test_a_fold_with_no_weight_is_refused():
     with pytest.raises(UserError, match=r"data\.weight"):
-        Objective(Loss(), TARGETS, 5).prepare(LABELS, WEIGHTS * 0, TRAIN, None, 0, "cpu")
+        Objective(Loss(), Task(TARGETS), 5).prepare(LABELS, WEIGHTS * 0, TRAIN, None, 0, "cpu")

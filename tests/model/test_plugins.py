@@ -10,6 +10,7 @@ from finetune.errors import UserError
 from finetune.model.head import Head
 from finetune.model.objective import Objective
 from finetune.runs.identity import own_file
+from finetune.tasks import Task
 from tests import tiny
 
 SOURCE = """
@@ -53,7 +54,7 @@ def make_head(target, trust_code=True, **options):
 
 
 def loss_of(target):
-    objective = Objective(Loss(target), ["a"], 4)
+    objective = Objective(Loss(target), Task(["a"]), 4)
     objective.prepare(np.full((3, 1), 2.0), None, BATCH.rows, None, 0, "cpu")
     return objective(torch.zeros(3, 1), torch.zeros(3, 4), BATCH, objective.totals(BATCH.rows))
 

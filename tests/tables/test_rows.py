@@ -7,6 +7,7 @@ import pytest
 from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.tables.copies import fingerprint, text_keys
+from finetune.tables.numeric import NotANumber
 from finetune.tables.rows import load_rows, stream_rows
 from finetune.tables.writers import write_csv
 
@@ -158,3 +159,22 @@ def test_row_numbers_are_not_passed_off_as_the_files_own_ids(tmp_path, capsys):
     assert capsys.readouterr().out.count("is the row number") == 2
     load_rows(file, Data(id="id", text=["text"]), labels="optional")
     assert not capsys.readouterr().out
+
+
+def test_classes_and_categories_are_read_as_names():
+    import datasets
+
+    def read(source, labels="required"):
+        return load_rows(source, replace(DATA, classes=[], features=["age"], categories={"age": []}), labels=labels)
+
+    coded = datasets.Dataset.from_pandas(ESSAYS.assign(y=[1, -1, 0]))
+    assert read(coded.cast_column("y", datasets.ClassLabel(names=["bad", "good"])))["y"].tolist() == ["good", "", "bad"]
+    assert read(ESSAYS.assign(y=pd.Categorical([" a", None, "None"])))["y"].tolist() == ["a", "", "None"]
+    rows = read(ESSAYS.assign(y=["1.0", 1, True]))
+    assert (rows["y"].tolist(), rows["age"].tolist()) == (["1", "1", "True"], ["9", "", "11"])
+    assert "y" not in read(ESSAYS.assign(y=" "), "optional")
+    with pytest.raises(UserError, match='"y" is empty in every row'):
+        read(ESSAYS.assign(y=""))
+    with pytest.raises(NotANumber, match="task=classes") as error:
+        load_rows(ESSAYS.assign(y="good"), DATA, labels="required")
+    assert error.value.column == "y"

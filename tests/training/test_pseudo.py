@@ -1,14 +1,17 @@
 """Pseudo-labels and staged training, and the leaks that they must not have."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import finetune
+from finetune.config.data import CrossValidation
 from finetune.errors import UserError
 from finetune.runs.lineage import Ancestor
+from finetune.runs.splits import Tables
 from finetune.training import teachers as pseudo
 from tests import tiny
 
@@ -89,7 +92,14 @@ def test_each_fold_starts_from_its_own_weights(trained, adapter):
         **{"cv.from_run": str(first.path), "cv.folds": None},
     )
     assert other_head.complete
-    assert len(Ancestor(other_head, "", first.rows, first.data, None).fitted_keys("fold-0")) >= 20
+    assert (
+        len(
+            Ancestor(
+                other_head, "", Tables(replace(first.data, train=first.rows), CrossValidation(2), "mae")
+            ).fitted_keys("fold-0")
+        )
+        >= 20
+    )
 
 
 def test_a_start_with_another_backbone_or_adapter_is_refused(trained):

@@ -1,0 +1,1 @@
+_target_: finetune.model.losses.BradleyTerry

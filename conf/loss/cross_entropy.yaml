@@ -1,0 +1,2 @@
+_target_: finetune.model.losses.CrossEntropy
+smoothing: 0.0

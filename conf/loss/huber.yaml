@@ -1,0 +1,2 @@
+_target_: finetune.model.losses.Huber
+delta: 1.0

@@ -1,0 +1,2 @@
+_target_: finetune.model.losses.Margin
+margin: 1.0

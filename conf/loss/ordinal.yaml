@@ -1,0 +1,2 @@
+_target_: finetune.model.losses.Ordinal
+sharpness: 2.5

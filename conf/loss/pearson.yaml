@@ -1,0 +1,2 @@
+_target_: finetune.model.losses.Pearson
+mse: 0.1
