@@ -1,6 +1,5 @@
 """A blend's or a stack's models as plain arrays, and predicting with them. A member with no weight is never opened."""
 
-from finetune.tasks import Task
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -15,6 +14,7 @@ from finetune.errors import UserError
 from finetune.inference.predictor import Pending, PredictOptions, Predictor, predictor_for
 from finetune.runs.files import FINAL, read_json, write_json
 from finetune.runs.run import Run
+from finetune.tasks import Task
 
 Tree = dict[str, list]
 """Per node: `input` (-1 in a leaf), `threshold`, `left`, `right` and `value`. Node 0 is the root."""
@@ -32,7 +32,9 @@ class Combiner:
     # [targets, members, quantiles] of the members' predictions, where their ranks are what is weighted.
     quantiles: list[list[list[float]]] = field(default_factory=list)
 
-    def apply(self, predictions: np.ndarray, features: np.ndarray | None = None, task: Task | None = None) -> np.ndarray:
+    def apply(
+        self, predictions: np.ndarray, features: np.ndarray | None = None, task: Task | None = None
+    ) -> np.ndarray:
         """predictions: [self.members, rows, targets]. features: [rows, features]. Returns [rows, targets]."""
         result = np.empty(predictions.shape[1:])
         for target in range(len(self.intercept)):
@@ -79,7 +81,9 @@ def _by_rank(predictions: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     ranks, far = np.linspace(0, 1, quantiles.shape[1]), 1e6
     ranks = np.concatenate([[-far], ranks, [1 + far]])  # Beyond the ends, order is still kept.
     columns = [
-        np.interp(values, np.concatenate([[knots[0] - far * np.ptp(knots)], knots, [knots[-1] + far * np.ptp(knots)]]), ranks)
+        np.interp(
+            values, np.concatenate([[knots[0] - far * np.ptp(knots)], knots, [knots[-1] + far * np.ptp(knots)]]), ranks
+        )
         for values, knots in zip(predictions.T, quantiles, strict=True)
     ]
     return quantiles.mean() + (np.column_stack(columns) - 0.5) * np.sqrt(12) * quantiles.mean(0).std()

@@ -1,6 +1,5 @@
 """A run that keeps its models in memory between calls."""
 
-from finetune.runs.results import score_lines
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -20,6 +19,7 @@ from finetune.errors import UserError, is_path
 from finetune.inference.predictor import PredictOptions, Predictor, predictor_for
 from finetune.inference.scoring import Scoring
 from finetune.inference.shards import find_inputs
+from finetune.runs.results import score_lines
 from finetune.runs.run import Run
 
 _NOT_FOR_A_CALL = ("run", "input", "output", "sample", "fast", "trust_code")

@@ -1,6 +1,5 @@
 """From new rows to the output's columns. `finetune predict`, a loaded run and a `Scorer` all go through here."""
 
-from finetune.metrics import Thresholds
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
@@ -14,6 +13,7 @@ from finetune.config.data import Data
 from finetune.config.outputs import PredictConfig
 from finetune.errors import UserError
 from finetune.inference.predictor import Predictor, input_settings
+from finetune.metrics import Thresholds
 from finetune.runs.run import Run
 from finetune.tables.header import MissingColumn
 from finetune.tables.rows import stream_pieces

@@ -17,7 +17,7 @@ from finetune.model.plugins import build
 from finetune.model.pooling import StockPooling
 from finetune.model.scaling import TargetScaling
 
-Scaling = Literal["standard", "range"]
+Scaling = Literal["standard", "range", "none"]
 
 # Adam moves each weight by about its rate a step, so a feature with one weight would be drowned by the pooled
 # vector's hundreds, and barely learned in a short run. A layer of this width, amplified, gives it a comparable voice.
@@ -42,10 +42,11 @@ class Head(TargetScaling):
         outputs: int,
         features: int,
         trust_code: bool = True,
+        chooses: bool = False,
         family: Any = None,
     ) -> None:
         """`family` is the backbone's transformers config."""
-        super().__init__(outputs)
+        super().__init__(outputs, chooses)
         self.layers = resolve_layers(pooling.layers, depth, "pooling.layers")
         if pooling.mix == "learned" and len(self.layers) == 1:
             raise UserError("pooling.mix=learned does nothing with one layer. List several in pooling.layers.")
@@ -111,6 +112,9 @@ class Head(TargetScaling):
         if scaling == "range":
             share = np.divide(mean - low, high - low, out=np.full_like(mean, 0.5), where=high > low)
             values = {"target_shift": low, "target_scale": high - low, "target_start": np.log(share / (1 - share))}
+        if scaling == "none":  # Classes start at their shares of the rows, with half a row more of each.
+            start = np.log(mean + 0.5 / len(labels)) * self.chooses
+            values = {"target_shift": np.zeros_like(mean), "target_scale": np.ones_like(mean), "target_start": start}
         if self.output.bias is None:
             values["target_start"] = np.zeros_like(mean)
             if scaling == "standard":
@@ -122,7 +126,7 @@ class Head(TargetScaling):
             values |= {"feature_mean": mean, "feature_gain": gain}
         for name, value in values.items():
             self.get_buffer(name).copy_(torch.from_numpy(value))
-        self.squashed.fill_(scaling == "range")
+        self.squashed.fill_(scaling == "range" or (scaling == "none" and not self.chooses))
 
 
 def _require_near_zero(mean: np.ndarray, spread: np.ndarray) -> None:

@@ -14,8 +14,10 @@ class TargetScaling(nn.Module):
     target_start: Tensor
     squashed: Tensor
 
-    def __init__(self, outputs: int) -> None:
+    def __init__(self, outputs: int, chooses: bool = False) -> None:
+        """With `chooses`, the outputs are the logits of one choice among classes."""
         super().__init__()
+        self.chooses = chooses
         self.register_buffer("target_shift", torch.zeros(outputs, dtype=torch.float64))
         self.register_buffer("target_scale", torch.ones(outputs, dtype=torch.float64))
         self.register_buffer("target_start", torch.zeros(outputs))
@@ -30,10 +32,14 @@ class TargetScaling(nn.Module):
     def to_units(self, outputs: Tensor) -> Tensor:
         """Outputs as predictions in the targets' own units, in the buffers' precision."""
         outputs = outputs.to(self.target_shift.dtype)
+        if self.chooses:
+            return outputs.softmax(-1)
         return self.target_shift.addcmul(torch.where(self.squashed, outputs.sigmoid(), outputs), self.target_scale)
 
     def stock_step(self) -> tuple[Tensor, Tensor, str] | None:
         """`to_units` as stock transformers can do it, if at all: a factor, an offset and then a `problem_type`."""
+        if self.chooses:
+            return self.target_scale, self.target_shift, "single_label_classification"
         if not self.squashed:
             return self.target_scale, self.target_shift, "regression"
         plain = (self.target_shift == 0).all() and (self.target_scale == 1).all()

@@ -1,8 +1,5 @@
 """Prediction with a probe: its backbones' embeddings, then its stored heads."""
 
-from finetune.tables.pairs import model_inputs
-from finetune.tables.categories import feature_values
-from finetune.probes.stored_heads import chances
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -15,10 +12,12 @@ from finetune.config.parse import parse
 from finetune.config.probes import ProbeConfig
 from finetune.inference.predictor import Pending, PredictOptions, Predictor
 from finetune.probes.spans import span_offsets
-from finetune.probes.stored_heads import Arrays, Inputs, apply_head
+from finetune.probes.stored_heads import Arrays, Inputs, apply_head, chances
 from finetune.runs.files import reading
 from finetune.runs.run import Run
+from finetune.tables.categories import feature_values
 from finetune.tables.copies import fingerprint
+from finetune.tables.pairs import model_inputs
 
 if TYPE_CHECKING:
     from finetune.data.batch import Batcher

@@ -21,7 +21,6 @@ from finetune.fast.short_inputs import LARGEST, replay_short_inputs
 from finetune.inference.passes import computes_for, spread_passes
 from finetune.inference.predictor import Pending, PredictOptions, Predictor
 from finetune.model.regressor import Regressor, make_batcher, new_head, stored_source
-from finetune.runs.dependents import note_needs
 from finetune.runs.files import fold_of, reading
 from finetune.runs.identity import start_run
 from finetune.runs.results import collect, show_results
