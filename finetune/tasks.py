@@ -194,7 +194,7 @@ class Classes(Task):
     name = "classes"
     metrics = ("log_loss", "accuracy", "f1", "auc")
     gives_chances = True
-    baseline_name = "the classes' shares"
+    baseline_name = "predicting the class shares"
 
     # With one column, its names in order.
     classes: list[str] = field(default_factory=list)

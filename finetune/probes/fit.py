@@ -41,6 +41,8 @@ def fit_head(head: Head, inputs: Inputs, rows: np.ndarray, labels: Labels, rando
 def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """What a head's held-out scores are best divided by, to become probabilities."""
     metric, grid = replace(METRICS["log_loss"], one_choice=True), np.geomspace(0.02, 5, 60)
+    # As in Platt's scaling, one more row of each class keeps a few easy rows from making it overconfident.
+    labels = (labels * len(labels) + 1) / (len(labels) + max(2, labels.shape[1]))
     return grid[[np.argmin([metric.score(labels, chances(scores, each)) for each in grid])]]
 
 
