@@ -9,7 +9,7 @@ from sklearn import metrics as reference
 from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.metrics import METRICS, apply_thresholds, fit_thresholds
-from finetune.tasks import Task
+from finetune.tasks import Classes, Comparisons, Task
 
 PER_TARGET = {
     "mcrmse": reference.root_mean_squared_error,
@@ -90,6 +90,36 @@ def test_log_loss_is_finite_outside_zero_and_one():
     assert METRICS["log_loss"].score(np.array([[1.0], [0], [1]]), np.array([[1.3], [-0.2], [-1]])) == pytest.approx(
         -np.log(1e-15) / 3
     )
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_metrics_of_classes_match_scikit_learn(count):
+    random = np.random.default_rng(0)
+    classes, chances = random.integers(0, count, 200), random.integers(1, 6, (200, count))  # So that some tie.
+    chances = (chances + 2 * np.eye(count)[classes]) / (chances.sum(1, keepdims=True) + 2)
+    truth, task = np.eye(count)[classes], Classes(list("abcd"[:count]), True)
+    expected = {
+        "log_loss": reference.log_loss(classes, chances),
+        "accuracy": reference.accuracy_score(classes, chances.argmax(1)),
+        "f1": reference.f1_score(classes, chances.argmax(1), average="macro"),
+        "auc": reference.roc_auc_score(truth, chances),
+    }
+    assert {name: task.metric(name).score(truth, chances) for name in task.metrics} == pytest.approx(expected)
+    soft = random.dirichlet(np.ones(count), 200)
+    crossed = stats.entropy(soft, axis=1) + stats.entropy(soft, chances, axis=1)
+    assert task.metric("log_loss").score(soft, chances) == pytest.approx(crossed.mean())
+
+
+def test_the_metrics_of_comparisons_match_scikit_learn():
+    random = np.random.default_rng(0)
+    votes, chances, task = random.integers(0, 2, (200, 3)), random.random((200, 1)), Comparisons(["wins"])
+    shares, each = votes.mean(1, keepdims=True), chances.repeat(3)
+    expected = {
+        "accuracy": reference.accuracy_score(votes.ravel(), each > 0.5),
+        "log_loss": reference.log_loss(votes.ravel(), each),
+        "auc": reference.roc_auc_score(shares > 0.5, chances),
+    }
+    assert {name: task.metric(name).score(shares, chances) for name in task.metrics} == pytest.approx(expected)
 
 
 def test_kappa_matches_scikit_learn():

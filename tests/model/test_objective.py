@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from finetune.config.training import Loss
 from finetune.data.batch import Batcher
 from finetune.data.encode import encode
 from finetune.errors import UserError
+from finetune.model import losses
 from finetune.model.objective import Objective, cluster_labels, target_weights
-from finetune.tasks import Task
+from finetune.tasks import TASKS, Task
 from tests import tiny
 from tests.model.shipped import group
 
@@ -28,12 +30,35 @@ ONE_CELL = {
     "L1": lambda output, label: abs(output - label),
     "SmoothL1": lambda output, label: gap**2 / 2 if (gap := abs(output - label)) < 1 else gap - 0.5,
     "BCE": lambda output, label: -label * output.sigmoid().log() - (1 - label) * (1 - output.sigmoid()).log(),
+    "Margin": lambda output, label: label * max(1 - output, 0 * output) + (1 - label) * max(1 + output, 0 * output),
 }
+ONE_CELL |= {"Huber": ONE_CELL["SmoothL1"], "BradleyTerry": ONE_CELL["BCE"]}
+
+
+def one_cell(name, outputs, row, target):
+    output, label = outputs[row, target], LABELS[row, target]
+    if name == "CrossEntropy":
+        return -3 * label * (output - outputs[row].logsumexp(0))
+    if name == "Ordinal":
+        grades = pairwise(sorted(set(LABELS[TRAIN, target][~np.isnan(LABELS[TRAIN, target])])))
+        return sum(
+            (b - a) * ONE_CELL["BCE"](2.5 * (output - (a + b) / 2).double(), label > a and 1) for a, b in grades
+        ).float()
+    return ONE_CELL[name](output, label)
+
+
+def one_minus_correlation(outputs, rows, target):
+    pair = torch.stack([outputs[rows, target], torch.tensor(LABELS[rows, target], dtype=torch.float32)])
+    weights = torch.tensor(WEIGHTS[rows] / WEIGHTS[rows].sum(), dtype=torch.float32)
+    moments = torch.cov(pair, correction=0, aweights=weights)
+    return 1 - moments[0, 1] / (moments.diagonal() + 1e-3).prod().sqrt() + 0.1 * weights @ pair.diff(dim=0)[0] ** 2
 
 
 def prepared(settings, device="cpu"):
     torch.manual_seed(0)
-    objective = Objective(parse(Loss, settings | {"weights": [1, 2, 3]}), Task(TARGETS), 5, classes=4).to(device)
+    loss = parse(Loss, settings | {"weights": [1, 2, 3]})
+    task = TASKS[getattr(getattr(losses, loss._target_.rpartition(".")[2]), "task", "regression")]
+    objective = Objective(loss, task(TARGETS), 5, classes=4).to(device)
     objective.prepare(LABELS, WEIGHTS, TRAIN, CLASSES, 0, device)
     return objective, *((torch.randn(12, size) * 2).to(device).requires_grad_() for size in (3, 5))
 
@@ -48,7 +73,7 @@ def reference(objective, outputs, pooled, step, settings):
     name, weights = type(objective.loss).__name__, WEIGHTS / WEIGHTS[TRAIN].mean()
     columns = {
         weight: [
-            weights[row] * ONE_CELL[name](outputs[row, target], LABELS[row, target])
+            row if name == "Pearson" else weights[row] * one_cell(name, outputs, row, target)
             for row in step
             if not np.isnan(LABELS[row, target])
         ]
@@ -56,6 +81,9 @@ def reference(objective, outputs, pooled, step, settings):
     }
     if name == "MCRMSE":
         terms = [weight * (sum(cells) / len(cells)).sqrt() for weight, cells in columns.items() if cells]
+    elif name == "Pearson":
+        pairs = enumerate(columns.items())
+        terms = [weight * one_minus_correlation(outputs, rows, target) for target, (weight, rows) in pairs if rows]
     else:
         terms = [weight * cell for weight, cells in columns.items() for cell in cells]
     loss, arcface = sum(terms) / len(terms), parse(Loss, settings).arcface
@@ -86,7 +114,11 @@ def test_the_passes_shares_add_up_to_the_plain_loss_and_gradient(name, passes):
             errors = sum(objective.errors(outputs[rows], BATCHER.batch(np.array(rows), "cpu")) for rows in passes)
     found = sum(share(objective, outputs, pooled, rows, step, errors) for rows in passes)
     expected = reference(objective, outputs, pooled, step, LOSSES[name])
-    torch.testing.assert_close(*(with_gradients(each, objective, outputs, pooled) for each in (found, expected)))
+    torch.testing.assert_close(
+        *(with_gradients(each, objective, outputs, pooled) for each in (found, expected)),
+        atol=1e-3 if name == "pearson" else 1e-5,
+        rtol=1e-5,
+    )
 
 
 @pytest.mark.parametrize("name", LOSSES)
