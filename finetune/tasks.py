@@ -18,8 +18,8 @@ FIRST_WINS = "first_wins"
 """The target of comparisons that name none."""
 
 _OF_NUMBERS = ("mcrmse", "rmse", "mae", "pearson", "spearman", "qwk")
-# A stack's linear output can leave the range of a probability.
-_LEAST_CHANCE = 1e-3
+# A stack's output can fall below 0. It keeps this share of its members' mean probability, and this much in any case.
+_LEAST_SHARE, _LEAST_CHANCE = 0.25, 1e-6
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ class Task:
             columns[place] = apply_thresholds(each, columns[place]).astype(np.int64 if whole else float)
         return dict(zip(self.outputs, columns, strict=True))
 
-    def possible(self, predictions: np.ndarray) -> np.ndarray:
-        """The nearest predictions that this task allows."""
+    def possible(self, predictions: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """A stack's predictions, within what this task allows. members: [members, rows, outputs], its inputs."""
         return predictions
 
     def mirrored(self, values: np.ndarray, traded: Sequence[str] = ()) -> np.ndarray:
@@ -227,8 +227,8 @@ class Classes(Task):
         likeliest = np.where(np.isnan(predictions).any(1), "", np.array(self.classes)[predictions.argmax(1)])
         return {self.targets[0]: likeliest, **super().columns(predictions)}
 
-    def possible(self, predictions: np.ndarray) -> np.ndarray:
-        chances = predictions.clip(_LEAST_CHANCE / predictions.shape[1])
+    def possible(self, predictions: np.ndarray, members: np.ndarray) -> np.ndarray:
+        chances = predictions.clip(_floor(members))
         return chances / chances.sum(1, keepdims=True)
 
     def check(self, labels: np.ndarray, metric: str) -> None:
@@ -268,8 +268,8 @@ class Comparisons(Task):
     def of(cls, rows: pd.DataFrame, data: Data) -> Self:
         return cls(list(data.targets) or [FIRST_WINS])
 
-    def possible(self, predictions: np.ndarray) -> np.ndarray:
-        return predictions.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+    def possible(self, predictions: np.ndarray, members: np.ndarray) -> np.ndarray:
+        return predictions.clip(_floor(members), 1 - _floor(1 - members))
 
     def mirrored(self, values: np.ndarray, traded: Sequence[str] = ()) -> np.ndarray:
         return 1 - values
@@ -294,6 +294,10 @@ class Comparisons(Task):
 
 
 TASKS: dict[str, type[Task]] = {each.name: each for each in (Task, Grades, Classes, Comparisons)}
+
+
+def _floor(members: np.ndarray) -> np.ndarray:
+    return (_LEAST_SHARE * members.sum(0) / max(len(members), 1)).clip(_LEAST_CHANCE)
 
 
 def _listed(names: Sequence[str] | np.ndarray) -> str:

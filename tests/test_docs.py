@@ -44,9 +44,11 @@ def test_the_commands_run(page, backbone, tmp_path, monkeypatch):
         Path(name).symlink_to(backbone(family))
     Path("demo").symlink_to(ROOT / "demo")
     names = {"id": "text_id", "text": "full_text", "topic": "prompt", "score": "cohesion", "size": "syntax"}
-    tiny.table(15).rename(columns=names).to_csv("train.csv", index=False)
+    tiny.labelled(15, longest=40).rename(columns=names).to_csv("train.csv", index=False)
     for seed, name in enumerate(("test.csv", "new.csv"), 1):
-        tiny.table(4, seed).rename(columns=names).iloc[:, :3].to_csv(name, index=False)
+        tiny.labelled(4, seed).rename(columns=names)[["text_id", "full_text", "prompt", "other"]].to_csv(
+            name, index=False
+        )
 
     variables = {}
     for language, code in BLOCK.findall(page.read_text()):

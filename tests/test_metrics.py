@@ -52,7 +52,9 @@ def test_an_undefined_score_is_nan(name):
     assert np.isnan(METRICS[name].score(truth[:0], truth[:0]))
     assert np.isnan(METRICS[name].score(truth * np.nan, truth))
     assert np.isnan(METRICS[name].score(truth, np.array([[0.2], [np.nan], [0.7]])))
-    assert np.isnan(Task(["y"]).summarise(name, truth, truth * np.nan, np.arange(3))["cv"])
+    assert np.isnan(
+        (Task if name in Task.metrics else Classes)(["y"]).summarise(name, truth, truth * np.nan, np.arange(3))["cv"]
+    )
 
 
 @pytest.mark.parametrize("name", ["pearson", "spearman"])

@@ -46,7 +46,7 @@ class Combiner:
             for tree in self.trees[target] if self.trees else ():
                 result[:, target] += _walk(tree, inputs)
         # A weighted mean of probabilities needs no mending.
-        return task.possible(result) if task and (self.trees or self.intercept.any()) else result
+        return task.possible(result, predictions) if task and (self.trees or self.intercept.any()) else result
 
     def pruned(self) -> "Combiner":
         """The same function without the members that it never reads, which then need not be loaded."""

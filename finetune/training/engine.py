@@ -106,7 +106,7 @@ class Engine:
         typical = min(typical, settings.token_budget or typical)
         paths = self._use_half_weights() + speed_up(backbone, self.compute, planned_tokens, typical, start)
         layers = self.regressor.head.layers
-        paths += share_prefixes(backbone, self.batcher, self.compute, layers, start)
+        paths += self._share_prefixes(self.batcher, start)
         self.gradients.stored = self._stored_states(self.batcher)
         self.gradients.budget = settings.token_budget or self._choose_budget()
         if self.gradients.stored:
@@ -127,6 +127,11 @@ class Engine:
             ):
                 paths.append("CUDA graphs")
         return [*paths, *(["fused optimizer"] if self.optimizer.fuse(self.compute) else [])]
+
+    def _share_prefixes(self, batcher: Batcher, start: int = 0) -> list[str]:
+        if self.config.data.rules == 1 and self._has_dropout:  # It would change the masks that a stored run drew.
+            return []
+        return share_prefixes(self.regressor.backbone, batcher, self.compute, self.regressor.head.layers, start)
 
     def _use_half_weights(self) -> list[str]:
         backbone, compute, first = self.regressor.backbone, self.compute, self.config.model.freeze_layers
@@ -198,7 +203,7 @@ class Engine:
         found = result[mine]
         if len(mine):
             self.regressor.eval()
-            share_prefixes(self.regressor.backbone, batcher, self.compute, self.regressor.head.layers)
+            self._share_prefixes(batcher)
             stored, budget = self._stored_states(batcher), self.compute.inference_budget(self.source.width)
 
             def predict(batch: PackedBatch) -> Tensor:

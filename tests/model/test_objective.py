@@ -42,7 +42,7 @@ def one_cell(name, outputs, row, target):
     if name == "Ordinal":
         grades = pairwise(sorted(set(LABELS[TRAIN, target][~np.isnan(LABELS[TRAIN, target])])))
         return sum(
-            (b - a) * ONE_CELL["BCE"](2.5 * (output - (a + b) / 2).double(), label > a and 1) for a, b in grades
+            (b - a) * ONE_CELL["BCE"](2.5 * (output - (a + b) / 2).double(), float(label > a)) for a, b in grades
         ).float()
     return ONE_CELL[name](output, label)
 
@@ -50,7 +50,7 @@ def one_cell(name, outputs, row, target):
 def one_minus_correlation(outputs, rows, target):
     pair = torch.stack([outputs[rows, target], torch.tensor(LABELS[rows, target], dtype=torch.float32)])
     weights = torch.tensor(WEIGHTS[rows] / WEIGHTS[rows].sum(), dtype=torch.float32)
-    moments = torch.cov(pair, correction=0, aweights=weights)
+    moments = torch.cov(pair.clone(), correction=0, aweights=weights)
     return 1 - moments[0, 1] / (moments.diagonal() + 1e-3).prod().sqrt() + 0.1 * weights @ pair.diff(dim=0)[0] ** 2
 
 

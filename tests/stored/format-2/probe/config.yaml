@@ -8,25 +8,33 @@ data:
   - score
   - size
   features: []
+  classes: null
+  categories: {}
+  context: null
+  swap: []
+  swap_targets: []
   weight: null
   encoding: utf-8
   columns: null
+  quoting: auto
   join: null
   join_on: null
   template: {}
   cut_order: []
+  cut: start
   replace: []
   normalize: true
+  rules: 2
 cv:
   folds: 2
   group: null
+  stratify: null
   seed: 0
   column: null
   from_run: null
   only: null
   full_fits: 0
   predict_with: auto
-  rules: 2
 model:
   backbone:
   - backbone
@@ -57,6 +65,7 @@ head:
     lr: 0.001
     epochs: 20
     batch_size: 64
+task: regression
 metric: mcrmse
 seed: 0
 fast: auto

@@ -8,25 +8,33 @@ data:
   - score
   - size
   features: []
+  classes: null
+  categories: {}
+  context: null
+  swap: []
+  swap_targets: []
   weight: null
   encoding: utf-8
   columns: null
+  quoting: auto
   join: null
   join_on: null
   template: {}
   cut_order: []
+  cut: start
   replace: []
   normalize: true
+  rules: 2
 cv:
   folds: 2
   group: null
+  stratify: null
   seed: 0
   column: null
   from_run: null
   only: null
   full_fits: 0
   predict_with: auto
-  rules: 2
 model:
   backbone: backbone
   dropout: 0.0
@@ -82,6 +90,7 @@ train:
     bound: 0.001
     from_epoch: 2
   parallel: steps
+  card_gb: null
 infer:
   max_length: null
 pseudo:
@@ -90,6 +99,7 @@ pseudo:
   stage: mixed
   weight: 0.5
   epochs: 1
+task: regression
 metric: mcrmse
 seed: 0
 checkpoint:
