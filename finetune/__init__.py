@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.api import blend, export, load, predict, probe, report, rescore, stack, train
 from finetune.errors import UserError
+from finetune.runtime.libraries import require_libraries
 
 if TYPE_CHECKING:
     from finetune.inference.scorer import Scorer
@@ -15,6 +16,7 @@ __all__ = ["Scorer", "UserError", "blend", "export", "load", "predict", "probe",
 def __getattr__(name: str) -> Any:
     if name != "Scorer":
         raise AttributeError(f"module 'finetune' has no attribute '{name}'")
+    require_libraries()
     # It needs pandas, which `finetune --help` must not wait for.
     from finetune.inference.scorer import Scorer
 

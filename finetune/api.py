@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from finetune.commands import find_command
 from finetune.config.data import Data
 from finetune.config.parse import setting_types
+from finetune.runtime.libraries import require_libraries
 
 if TYPE_CHECKING:
     from finetune.config.training import Fast
@@ -25,6 +26,7 @@ Location = str | PathLike[str]
 
 def load(path: Location, trust_code: bool = False, *, fast: "Fast" = "auto") -> "LoadedRun":
     """Open a run or an export. `trust_code` lets it import a pooling class from outside this package."""
+    require_libraries()
     from finetune.inference.loaded import LoadedRun
 
     return LoadedRun(path, trust_code=trust_code, fast=fast)
@@ -113,6 +115,7 @@ def export(run: Location | None = None, *, out: Location | None = None, **settin
 
 
 def _call(command: str, named: dict[str, Any], settings: dict[str, Any]) -> tuple[Any, Any]:
+    require_libraries()
     config = compose(command, **{key: value for key, value in named.items() if value is not None}, **settings)
     return config, find_command(command).function(config)
 

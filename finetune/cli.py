@@ -19,6 +19,7 @@ from finetune.console import printable, say
 from finetune.errors import UserError
 from finetune.launcher import is_main_process, rank
 from finetune.runtime.detached import run_detached, under_hasty_launcher
+from finetune.runtime.libraries import require_libraries
 
 # Even asking whether a path exists raises these.
 _BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG)
@@ -74,6 +75,7 @@ def _run(arguments: list[str]) -> None:
         return say(_command_help(command, options.config_dir))
     if options.settings and "=" not in (first := options.settings[0]) and not first.startswith("~"):
         raise UserError(f'"{first}" is not key=value. For example: finetune {command.name} {command.examples[0]}')
+    require_libraries()
     if options.multirun:
         from finetune.compose.multirun import multirun
 

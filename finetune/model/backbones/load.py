@@ -141,6 +141,8 @@ def _packed(model: Any, source: BackboneSource) -> PackedBackbone | None:
     family = FAMILIES.get(source.config.model_type)
     if family is None or (family is Deberta and not Deberta.covers(source.config)):
         return None
+    if family is not Deberta and not model._supports_attention_backend:  # ModernBERT in transformers 5.0.
+        return None
     if getattr(source.config, "use_bidirectional_attention", False):
         return None
     if family is Ministral and "cache_position" in inspect.signature(model.layers[0].forward).parameters:
