@@ -36,9 +36,9 @@ def compose(
 
         layers = load_layers(command, choices, config_dirs)
         tasks = [layer.values["task"] for layer in layers if "task" in layer.values]
-        for key, value in TASK_DEFAULTS.get(str(settings.get(("task",), tasks[-1] if tasks else "")), {}).items():
-            for each in (tree, defaults) if key in tree else ():
-                _merge(each, {key: value}, cls)
+        for name, value in TASK_DEFAULTS.get(str(settings.get(("task",), tasks[-1] if tasks else "")), {}).items():
+            for each in (tree, defaults) if name in tree else ():
+                _merge(each, {name: value}, cls)
         for layer in layers:
             try:
                 keys = {".".join(key) for name, item in layer.values.items() for key, _ in leaves(cls, str(name), item)}

@@ -21,6 +21,7 @@ from finetune.inference.scoring import Scoring
 from finetune.inference.shards import find_inputs
 from finetune.runs.results import score_lines
 from finetune.runs.run import Run
+from finetune.tables.cells import frame_of
 
 _NOT_FOR_A_CALL = ("run", "input", "output", "sample", "fast", "trust_code")
 
@@ -65,7 +66,7 @@ class LoadedRun(Run):
             scoring.score_alone()
             if len(names := scoring.input_columns) > 1:
                 raise UserError(f"{self} reads several columns ({', '.join(names)}). Pass a DataFrame that has them.")
-            source = pd.DataFrame({names[0]: source if isinstance(source, pd.Series) else _values(source)}, copy=False)
+            source = frame_of({names[0]: source if isinstance(source, pd.Series) else _values(source)})
             scoring.data = replace(scoring.data, id=None)
         elif isinstance(source, str) and not _may_be_a_table(source):
             raise UserError(f'"{source[:80]}" is not a file. To score one text, put it in a list: predict([text]).')

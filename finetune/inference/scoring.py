@@ -15,6 +15,7 @@ from finetune.errors import UserError
 from finetune.inference.predictor import Predictor, input_settings
 from finetune.metrics import Thresholds
 from finetune.runs.run import Run
+from finetune.tables.cells import frame_of
 from finetune.tables.header import MissingColumn
 from finetune.tables.rows import stream_pieces
 
@@ -136,7 +137,7 @@ class Scoring:
                     f'"{clashes[0]}" is a column of the predictions, so the input\'s cannot be copied beside it. '
                     "Take it out of keep, or rename it in the input."
                 )
-            return pd.DataFrame(chunk.copied | columns, copy=False)
+            return frame_of(chunk.copied | columns)
 
         return frame
 

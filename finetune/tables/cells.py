@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, time
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -134,6 +135,18 @@ def as_text(cell: Any) -> str:
 def pandas_strings(cells: Any) -> Any:
     """Arrow's large strings as a pandas column, with no copy."""
     return _STRING.__from_arrow__(cells)
+
+
+def frame_of(columns: dict[str, Any]) -> pd.DataFrame:
+    """With no copy. For a few rows, building and first searching the index of names is half the cost, so it is kept."""
+    frame = pd.DataFrame(dict(enumerate(columns.values())), copy=False)
+    frame.columns = _index_of(tuple(columns)).view()
+    return frame
+
+
+@lru_cache(maxsize=64)
+def _index_of(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(names)
 
 
 def is_text(column: Any) -> bool:

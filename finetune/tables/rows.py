@@ -14,7 +14,7 @@ from finetune.config.data import Data, evened, listed
 from finetune.config.rules import check_roles
 from finetune.console import say
 from finetune.errors import UserError
-from finetune.tables.cells import Piece, first, is_blank, is_text, pandas_strings, quoted
+from finetune.tables.cells import Piece, first, frame_of, is_blank, is_text, pandas_strings, quoted
 from finetune.tables.header import MissingColumn, Wanted, plain_name
 from finetune.tables.numeric import Numbers
 from finetune.tables.sources import read_pieces, source_name
@@ -134,7 +134,7 @@ class _Reader:
                 ids = columns[self.data.id] if self.data.id else pa.array(np.arange(count, count + len(piece)))
                 columns = {self.data.id_column: ids} | {name: columns[name] for name in self.columns if name in columns}
                 count += len(piece)
-                yield piece, pd.DataFrame({name: _for_pandas(cells) for name, cells in columns.items()}, copy=False)
+                yield piece, frame_of({name: _for_pandas(cells) for name, cells in columns.items()})
             totals.check()
             if count == start and not (self.labels == "none" and isinstance(each, pd.DataFrame)):
                 raise UserError(f"{source_name(each)} has no rows of data.")
