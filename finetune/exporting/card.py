@@ -25,7 +25,7 @@ class Card:
 
     def __init__(self, original: Original, tokens: StandaloneTokenizer, settings: ExportConfig) -> None:
         self._original, self._tokens, self._onnx = original, tokens, settings.format == "onnx"
-        self._data, self._int8 = original.config.data, settings.int8
+        self._data = original.data
         self.notes: list[str] = []
         self.own_code, self.problem_type = False, "regression"
 
@@ -45,6 +45,7 @@ class Card:
             f"# {_code(name)}",
             f"This model reads {reads}, and predicts {', '.join(map(_code, original.outputs))}, in that order. It is "
             f"{base}, fine-tuned with finetune {__version__}. It reads up to {original.length:,} tokens.",
+            *self._meaning(),
             "## Use",
             f"Set `folder` to this model. It needs {'onnxruntime and tokenizers' if self._onnx else 'transformers'}.",
             f"```python\n{self._lines(name)}```",
@@ -57,6 +58,17 @@ class Card:
         write_text(folder / "README.md", "\n\n".join(sections) + "\n")
         return self._lines(str(out))
 
+    def _meaning(self) -> list[str]:
+        original = self._original
+        if original.run.task.name == "classes":
+            return ["The lines below give each class's probability."]
+        if original.run.task.name == "comparisons":
+            return ["The chance that one text beats another is the sigmoid of its score minus the other's."]
+        return [
+            f"{_code(name)} is unrounded. Its grades are {each['grades']}, and the cuts between them {each['cuts']}."
+            for name, each in zip(original.outputs, original.thresholds or (), strict=False)
+        ]
+
     def _lines(self, folder: str) -> str:
         imports, body = self._onnx_lines() if self._onnx else self._transformers_lines()
         example: list[str] = ["A text to score.", "Another text."]
@@ -68,7 +80,7 @@ class Card:
             lines += [f"rows = [{row!r}]", *self._filling_lines()]
         else:
             lines.append(f"texts = [{tuple(example) if pair else example[0]!r}]")
-        if features := self._data.features:
+        if features := self._original.features:
             lines.append(f"features = [{[0.0] * len(features)}]  # {features!r} for each text, NaN where unknown")
         return f"{imports}\n\n" + "\n".join([*lines, "", *body, "print(scores)\n"])
 
@@ -133,7 +145,7 @@ class Card:
             rows += [(f"Cross-validation, {_code(name)}", score) for name, score in record["targets"].items()]
         if (fold := fold_of(original.name)) >= 0:
             rows.append(("This model, on the fold that it left out", record["folds"].get(str(fold))))
-        rows.append(("Predicting the mean", record.get("baseline")))
+        rows.append((original.run.task.baseline_name.capitalize(), record.get("baseline")))
         alone = original.run.predicting_models == [original.name]
         rows.append(("Test set" if alone else f"Test set, by the mean of the run's {count} models", record["test"]))
         if not (known := [(name, score) for name, score in rows if score is not None]):
@@ -149,8 +161,6 @@ class Card:
             facts.append("Checkpoints were chosen on the validation rows, so those scores are somewhat optimistic.")
         if original.length != original.run_length:
             facts.append(f"The run read up to {original.run_length:,} tokens.")
-        if thresholds := record.get("thresholds"):
-            facts.append(f"The scores are unrounded. The run turned them into grades at {_code(str(thresholds))}.")
         return ["\n".join(table), " ".join(facts)]
 
 

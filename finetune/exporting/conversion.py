@@ -76,14 +76,16 @@ def scorer_model(original: Original, tokens: StandaloneTokenizer, eager: bool = 
         "part": tokens.pooled_part(),
         "width": source.width,
         "output_width": head.output.in_features,
-        "features": original.config.data.features,
+        "features": original.features,
+        "chooses": head.chooses,
         "feature_width": FEATURE_WIDTH,
         "feature_volume": FEATURE_VOLUME,
         "types": tokens.types,
         "stand_in": tokens.stand_in,
     }
     inner = backbone.to_dict() | ({"attn_implementation": "eager"} if eager else _attention(backbone))
-    config = ScorerConfig(inner, settings, problem_type="regression", pad_token_id=tokens.pad_id, **_labels(original))
+    problem_type = "single_label_classification" if head.chooses else "regression"
+    config = ScorerConfig(inner, settings, problem_type=problem_type, pad_token_id=tokens.pad_id, **_labels(original))
     state = {f"backbone.{name}": each for name, each in _merged_weights(original).items()}
     own = {"output.bias": torch.zeros(len(original.outputs))} | head.state_dict()
     state |= {f"head.{name}": each.float() if each.is_floating_point() else each for name, each in own.items()}
@@ -114,7 +116,8 @@ def save_model(model: Any, folder: Path, half: bool) -> None:
 
 def _labels(original: Original) -> dict[str, Any]:
     names = dict(enumerate(original.outputs))
-    return {"id2label": names, "label2id": {name: index for index, name in names.items()}}
+    labels = {"id2label": names, "label2id": {name: index for index, name in names.items()}}
+    return labels | ({"thresholds": original.thresholds} if original.thresholds else {})
 
 
 def _attention(config: Any) -> dict[str, str]:

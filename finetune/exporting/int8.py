@@ -148,7 +148,7 @@ class Quantiser:
         random = torch.Generator().manual_seed(0)
         with torch.enable_grad(), self._watching(watch):
             for batch in batches:
-                scores = self._model(**batch).logits / spread
+                scores = self._model.scores(**batch) / spread
                 # Random signs keep one output's change from cancelling another's.
                 signs = torch.randint(2, scores.shape, generator=random) * 2 - 1
                 ((scores * signs).sum() / len(spread) ** 0.5).backward()

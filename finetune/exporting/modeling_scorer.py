@@ -1,4 +1,4 @@
-"""A pretrained backbone with a pooling head. Its `logits` are scores in the targets' own units.
+"""A pretrained backbone with a pooling head. Its `logits` are scores in the targets' own units, or classes' logits.
 
 Exported models carry a copy of this file, and need only torch and transformers.
 """
@@ -79,7 +79,7 @@ class ScorerHead(TargetScaling):
     feature_gain: Tensor
 
     def __init__(self, settings: Any, outputs: int) -> None:
-        super().__init__(outputs)
+        super().__init__(outputs, settings.chooses)
         self.settings, count = settings, len(settings.features)
         self.mix = nn.Parameter(torch.zeros(len(settings.layers))) if settings.mix else None
         self.pooling: nn.Module = Pooling(settings.pooling, settings.scorer)
@@ -103,7 +103,8 @@ class ScorerHead(TargetScaling):
             standard = (features - self.feature_mean) * self.feature_gain
             extra = self.features(standard.masked_fill(standard.isnan(), 0).float()) * self.settings.feature_volume
             pooled = torch.cat([pooled, extra[:, None].expand(-1, pooled.shape[1], -1)], -1)
-        return self.to_units((pooled * self.output.weight).sum(-1) + self.output.bias + self.target_start)
+        outputs = (pooled * self.output.weight).sum(-1) + self.output.bias + self.target_start
+        return outputs if self.chooses else self.to_units(outputs)  # `pipeline` applies the softmax itself.
 
 
 class ScorerForSequenceClassification(transformers.PreTrainedModel):
@@ -134,6 +135,11 @@ class ScorerForSequenceClassification(transformers.PreTrainedModel):
         output = self.backbone(input_ids, attention_mask=mask, output_hidden_states=settings.normalize, **types)
         states = [output.last_hidden_state if k == -1 else output.hidden_states[k] for k in settings.layers]
         return SequenceClassifierOutput(logits=self.head(states, self._pooled_tokens(input_ids, mask > 0), features))
+
+    def scores(self, **inputs: Tensor) -> Tensor:
+        """The `logits` or, for classes, their probabilities."""
+        logits = self(**inputs).logits
+        return self.head.to_units(logits) if self.head.chooses else logits
 
     def _pooled_tokens(self, ids: Tensor, mask: Tensor) -> Tensor:
         """All tokens, or one part's: those after so many separators. The first token stands in for an empty part."""

@@ -29,12 +29,13 @@ class _ByPosition(nn.Module):
         self.model, self.names = model, names
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.model(**dict(zip(self.names, inputs, strict=True))).logits
+        return self.model.scores(**dict(zip(self.names, inputs, strict=True)))
 
 
 def write_graph(model: Any, example: Inputs, folder: Path) -> None:
     """Weights past 2 GB go in files beside the graph."""
     axes = {name: {0: "texts"} if name == "features" else {0: "texts", 1: "tokens"} for name in example}
+    output = "probabilities" if model.head.chooses else "logits"
     with warnings.catch_warnings(), torch.no_grad():
         # They are about what a trace may have frozen, which the comparison at other shapes then settles.
         warnings.simplefilter("ignore")
@@ -43,8 +44,8 @@ def write_graph(model: Any, example: Inputs, folder: Path) -> None:
             tuple(torch.from_numpy(each) for each in example.values()),
             str(folder / FILE),
             input_names=list(example),
-            output_names=["logits"],
-            dynamic_axes=axes | {"logits": {0: "texts"}},
+            output_names=[output],
+            dynamic_axes=axes | {output: {0: "texts"}},
             opset_version=_OPSET,
             dynamo=False,
         )

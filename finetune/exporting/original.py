@@ -15,9 +15,11 @@ from finetune.errors import UserError, suggest
 from finetune.exporting.integrity import require_whole
 from finetune.inference.passes import run_passes
 from finetune.model.regressor import Regressor, make_batcher, new_head, stored_source
+from finetune.model.scaling import TargetScaling
 from finetune.runs.files import reading
 from finetune.runs.run import Run
 from finetune.runtime.device import Compute
+from finetune.tables.pairs import model_inputs
 
 Inputs = dict[str, np.ndarray]
 """A padded batch, by the names of a model's arguments."""
@@ -58,7 +60,14 @@ class Original:
         require_whole(self.trained, [self.name])
         self.config, self.folder = parse(TrainConfig, self.trained.config), self.trained.path / self.name
         self.source = stored_source(self.folder, next(iter(self.trained.bases()), ""))
-        self.outputs = run.task.outputs
+        self._compares = run.task.name == "comparisons"
+        self.outputs: list[str] = ["score"] if self._compares else getattr(run.task, "classes", []) or run.task.outputs
+        self.thresholds = run.thresholds() if run.task.gives_grades else run.metrics.get("thresholds")
+        if self.config.data.swap:
+            raise UserError(
+                f"{run} reads each row in both orders (data.swap), and format={settings.format} reads it once. Train "
+                f"without data.swap, or {BUNDLE}."
+            )
         self.run_length: int = run.config["infer"]["max_length"] or self.config.infer_length
         self.length = settings.max_length or self.run_length
         if (limit := self.source.position_limit) and self.length > limit:
@@ -72,7 +81,17 @@ class Original:
                 f"another pooling, such as pooling=attention, or {BUNDLE}."
             )
         rows = self.trained.rows
-        self.rows = rows.sample(min(len(rows), _SHUFFLED_ROWS), random_state=0).reset_index(drop=True)
+        rows = rows.sample(min(len(rows), _SHUFFLED_ROWS // (1 + self._compares)), random_state=0)
+        rows, self.data = model_inputs(rows, self.config.data, run.task.name)
+        # A comparison's model scores each text alone, which is what it does for rows without the second column.
+        self.rows = rows.drop(columns=self.config.data.text[1:] * self._compares).reset_index(drop=True)
+        self.features = [
+            label
+            for name in self.data.features
+            for label in (
+                [f"{name}={each}" for each in self.data.categories[name]] if name in self.data.categories else [name]
+            )
+        ]
 
     def _require_fine_tuned(self, wanted: str) -> None:
         run = self.run
@@ -105,10 +124,14 @@ class Original:
     @cached_property
     def regressor(self) -> Regressor:
         regressor = Regressor(
-            self.config, self.source, self._compute, len(self.outputs), training=False, trust_code=self._trust_code
+            self.config, self.source, self._compute, self.run.task, training=False, trust_code=self._trust_code
         )
         with reading(self.folder):
             regressor.load(self.folder)
+        if self._compares:  # The last step is for a pair's difference. One text's score is the output itself.
+            regressor.head.load_state_dict(
+                TargetScaling(1).state_dict() | {"target_start": regressor.head.target_start}, strict=False
+            )
         return regressor
 
     def predict(self, rows: pd.DataFrame) -> np.ndarray:
@@ -122,6 +145,8 @@ class Original:
         """[outputs]: what a difference is measured against. Rounding is judged by the labels' scale as well."""
         scale = self.regressor.head.target_scale.numpy()
         spread = np.maximum(expected.std(0), scale * (1e-3 if lossy else 1))
+        if self.regressor.head.chooses:  # A rare class's probability barely moves, and needs no more care than others.
+            spread = np.full_like(spread, spread.max())
         return np.where(scale > 0, spread, np.maximum(abs(expected).max(0), 1))
 
     def drift(self, found: np.ndarray, expected: np.ndarray, lossy: bool) -> Drift:

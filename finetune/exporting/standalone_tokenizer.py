@@ -16,6 +16,7 @@ from finetune.data.tokenizer import reader_for
 from finetune.errors import UserError
 from finetune.exporting.original import BUNDLE, Inputs, Original
 from finetune.runs.files import read_json, write_json
+from finetune.tables.categories import feature_values
 
 _FILLED = "Add filled=true, to prepare each text yourself as the model card will show"
 # What Python's `strip` removes. Added tokens are normalised too, so one that is all spaces has to be left alone.
@@ -27,7 +28,7 @@ class StandaloneTokenizer:
     """`parts` are the one or two that the caller passes. With `filled`, the caller has rendered them."""
 
     def __init__(self, original: Original, filled: bool) -> None:
-        self._original, self._data, self.filled = original, original.config.data, filled
+        self._original, self._data, self.filled = original, original.data, filled
         self._stored = stored = original.source.tokenizer
         self._all_parts = input_parts(self._data)
         self.parts = [part for part in self._all_parts if part.columns]
@@ -182,7 +183,7 @@ class StandaloneTokenizer:
 
     def inputs(self, rows: pd.DataFrame, tokenizer: Any = None) -> Inputs:
         tokens = (tokenizer or self.tokenizer)(*self.texts(rows), padding=True, truncation=True)
-        features = {"features": rows[self._data.features].to_numpy(np.float32)} if self._data.features else {}
+        features = {"features": feature_values(rows, self._data).astype(np.float32)} if self._data.features else {}
         return {name: np.array(tokens[name], np.int64) for name in self.names} | features
 
     def check(self, tokenizer: Any) -> bool:

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import finetune
 from finetune.errors import UserError
 from finetune.exporting import conversion, int8
+from finetune.tables.categories import feature_values
 from tests import tiny
 from tests.runs import made
 
@@ -70,14 +71,14 @@ def train(trained):
     return one_model
 
 
-def card_lines(folder, run, rows):
+def card_lines(folder, run, rows, columns=None):
     """The model card's own lines, with `rows` in place of its example."""
-    columns = run.data.text_columns
+    columns = columns or run.data.text_columns
     values = {
         "folder": str(folder),
         "texts": rows[columns[0]].tolist() if len(columns) == 1 else list(map(tuple, rows[columns].to_numpy())),
         "rows": rows[columns].to_dict("records"),
-        "features": rows[run.data.features].to_numpy().tolist(),
+        "features": feature_values(rows, run.data).tolist(),
     }
     (lines,) = re.findall(r"```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)
     lines = re.sub(r"(?m)^(\w+) = ('|\[['({[])(?!.* for row in).*", lambda at: f"{at[1]} = {values[at[1]]!r}", lines)
@@ -135,6 +136,34 @@ def test_a_stock_head_has_a_sigmoid_only_for_labels_from_0_to_1(train, tmp_path)
     assert_same(finetune.export(run, format="transformers", out=tmp_path / "chances"), run)
     with pytest.raises(UserError, match="do not run from 0 to 1"):
         finetune.export(train("pooling=stock", "loss=bce"), format="transformers", out=tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "more"),
+    [
+        ("grades", "transformers", {"features": ["topic"]}),
+        ("classes", "transformers", {"pooling": "stock"}),
+        ("classes", "transformers", {}),
+        ("classes", "onnx", {}),
+        ("comparisons", "transformers", {"pooling": "stock", "context": "topic"}),
+    ],
+)
+def test_an_export_follows_the_task(train, task, kind, more, tmp_path):
+    run, rows = train(rows=tiny.labelled(16), **tiny.TASKS[task], **more), tiny.labelled(6, seed=1)
+    out = finetune.export(run, format=kind, out=tmp_path / "model")
+    columns, labels, names = {
+        "grades": (["text"], ["grade"], ["grade"]),
+        "classes": (["text"], ["high", "low", "mid"], ["level_high", "level_low", "level_mid"]),
+        "comparisons": (["topic", "text"], ["score"], ["score"]),
+    }[task]
+    exec(card_lines(out, run, rows, columns), variables := {})
+    expected = run.predict(rows.drop(columns="other"), **{"raw": True} if task == "grades" else {})[names]
+    assert expected.std().min() > 1e-4
+    np.testing.assert_allclose(np.asarray(variables["scores"]), expected, atol=1e-5)
+    if kind == "transformers":
+        config = variables["model"].config
+        assert list(config.id2label.values()) == labels
+        assert getattr(config, "thresholds", None) == (run.thresholds() if task == "grades" else None)
 
 
 def test_qlora_merges_into_the_dequantised_base(train, tmp_path):
@@ -283,6 +312,7 @@ def test_what_a_format_cannot_hold_is_refused_with_the_way_out(run, settings, me
         (["pooling=two_stage"], "where a sentence ends"),
         (["data.text=[text,other,topic]"], "3 parts"),
         ([PAIR, "data.cut_order=[other]"], "cut_order"),
+        ([PAIR, "data.swap=[text,other]"], "both orders"),
         (["data.cut=both"], "both ends"),
     ],
 )
