@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from finetune.api import blend, export, load, predict, probe, report, rescore, stack, train
+from finetune.api import blend, export, load, predict, probe, refit, report, rescore, stack, train
 from finetune.errors import UserError
 from finetune.runtime.libraries import require_libraries
 
@@ -10,7 +10,20 @@ if TYPE_CHECKING:
     from finetune.inference.scorer import Scorer
 
 __version__ = "0.1.0"
-__all__ = ["Scorer", "UserError", "blend", "export", "load", "predict", "probe", "report", "rescore", "stack", "train"]
+__all__ = [
+    "Scorer",
+    "UserError",
+    "blend",
+    "export",
+    "load",
+    "predict",
+    "probe",
+    "refit",
+    "report",
+    "rescore",
+    "stack",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

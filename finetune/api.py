@@ -76,6 +76,13 @@ def probe(
     return _make_run("probe", named, settings)
 
 
+def refit(
+    run: Location | None = None, train: Any = None, *, test: Any = None, out: Location | None = None, **settings: Any
+) -> "LoadedRun":
+    """Train a run's settings once on all its rows and those of `train`. With `model` and a pool, distil the run."""
+    return _make_run("refit", {"run": run, "train": train, "test": test, "out": out}, settings)
+
+
 def rescore(
     run: Location | None = None, *, max_length: int | None = None, out: Location | None = None, **settings: Any
 ) -> "LoadedRun":

@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _resumes(words: list[str]) -> bool:
-    return words[:1] == ["train"] or "-m" in words or "--multirun" in words
+    return words[:1] in (["train"], ["refit"]) or "-m" in words or "--multirun" in words
 
 
 def _fail(message: str) -> int:

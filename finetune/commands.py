@@ -49,6 +49,14 @@ COMMANDS = {
             sweeps=True,
         ),
         Command(
+            "refit",
+            "Train a finished run's settings once on all rows, or distil the run into a small model",
+            "refit:RefitConfig",
+            "training.refit:refit",
+            ("run=runs/base out=runs/final", "run=runs/blend model=minilm pseudo.pool=new.csv out=runs/small"),
+            {name: name for name in ("model", "adapter", "pooling", "loss", "tracking")},
+        ),
+        Command(
             "predict",
             "Score new text with any run",
             "outputs:PredictConfig",

@@ -56,6 +56,13 @@ def test_a_task_goes_through_every_command(shared, name):
         if len(outputs := run.task.outputs) > 1:
             assert found[outputs].min().min() >= 0 and np.allclose(found[outputs].sum(axis=1), 1)
 
+    small = {"model.backbone": shared["model.backbone"], "pseudo.pool": taught["pseudo.pool"], "train.epochs": 1}
+    for source, changes in ((runs[2], {"pseudo.pool": taught["pseudo.pool"]}), (probed, {}), (runs[4], small)):
+        final = finetune.refit(source, tiny.labelled(8, seed=3), **changes)
+        assert final.task == source.task and final.metrics.get("thresholds") == source.metrics.get("thresholds")
+        assert final.metrics["cv"] == (None if source.combined else source.metrics["cv"])
+        pd.testing.assert_frame_equal(final.predict(test), final.submission, atol=1e-4, check_dtype=False)
+
     finetune.predict(finetune.export("e", out="bundle"), test, output="scores.csv")
     pd.testing.assert_frame_equal(pd.read_csv("scores.csv"), pd.read_csv("e/submission.csv"), atol=1e-4)
     assert trained.task.baseline_name in finetune.report(runs).read_text()

@@ -33,6 +33,7 @@ from finetune.runs.files import (
     write_yaml,
 )
 from finetune.runs.formats import FORMAT, SHARED_SETTINGS, as_in_format_1, is_format_1, read_manifest
+from finetune.runs.inheritance import predecessor_of
 from finetune.runs.run import Run
 from finetune.tables.copies import fingerprint
 from finetune.tasks import Task
@@ -109,9 +110,12 @@ def start_run(
                 "metric": settings["metric"],
             }
             scores: dict[str, Any] = {"cv": None, "folds": {}, "targets": {}, "test": None}
-            write_json(
-                folder / "metrics.json", about | scores | {"complete": False, "selected_on_validation": selected}
-            )
+            scores |= {"complete": False, "selected_on_validation": selected}
+            if earlier := predecessor_of(config):
+                scores |= earlier.hand_down(folder, rows)
+            for source in sources.get("source", ()):  # A refit that is scored again has no folds to cut grades by.
+                scores |= {key: value for key, value in source.metrics.items() if key == "thresholds"}
+            write_json(folder / "metrics.json", about | scores)
     run = Run(folder)
     if not run.combined:  # What a blend needs is known only once its models are written.
         note_needs(run)
@@ -163,6 +167,8 @@ def describe(
         settings["data.template"] = list(template)  # The order of the parts matters; that of other keys does not.
     data = {"training rows": fingerprint(rows), "test rows": None if test is None else fingerprint(test)}
     runs = {role: [run.fingerprint for run in each] for role, each in sources.items() if each}
+    if earlier := predecessor_of(config):
+        data |= earlier.inputs
     return json.loads(json.dumps({**settings, **inputs, **data, **runs}, sort_keys=True))
 
 

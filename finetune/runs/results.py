@@ -15,6 +15,7 @@ import pandas as pd
 from finetune.console import say, show_table
 from finetune.metrics import Thresholds
 from finetune.runs.files import atomic_file, fold_of, write_json
+from finetune.runs.inheritance import whose_scores
 from finetune.runs.run import UNROUNDED, Run
 from finetune.tables.writers import write_csv
 from finetune.tasks import Task
@@ -86,7 +87,8 @@ def score_lines(run: Run) -> list[tuple[str, float | None]]:
     if len(record["targets"]) > 1:
         scores += record["targets"].items()
     if record["cv"] is not None:
-        scores += [("CV" if record["complete"] else "CV so far", record["cv"])]
+        scores += [("CV" if record["complete"] or record.get("inherited") else "CV so far", record["cv"])]
+        scores = [(name + " (inherited)" * bool(record.get("inherited")), score) for name, score in scores]
         scores += [(run.task.baseline_name, record.get("baseline"))]
     if record["test"] is not None:
         scores += [("test", record["test"])]
@@ -98,7 +100,9 @@ def show_results(run: Run) -> None:
     if scores := score_lines(run):
         show_table(["", record["metric"]], [(name, "undefined" if score is None else score) for name, score in scores])
     if others := [f"{name} {score:,.4f}" for name, score in record.get("others", {}).items() if score is not None]:
-        say(f"Also: {', '.join(others)}.")
+        say(f"Also{' inherited' * bool(record.get('inherited'))}: {', '.join(others)}.")
+    if remark := whose_scores(record):
+        say(remark)
     if record["selected_on_validation"]:
         say("Checkpoints were chosen on the validation rows, so the CV score is somewhat optimistic.")
     if not record["complete"]:

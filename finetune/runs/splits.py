@@ -14,11 +14,13 @@ from finetune.console import say
 from finetune.errors import UserError
 from finetune.runs.files import fold_of
 from finetune.runs.identity import model_names
+from finetune.runs.inheritance import Predecessor
 from finetune.runs.oof import first_other_text, places_of
 from finetune.runs.run import Run
+from finetune.tables.added_folds import UNPLACED, deal_out, folds_of_added_pairs, folds_of_kin
 from finetune.tables.categories import with_categories
 from finetune.tables.copies import Prints, text_keys
-from finetune.tables.folds import assign_folds, parted_copies
+from finetune.tables.folds import assign_folds, parted_copies, unit_codes
 from finetune.tables.pairs import each_text
 from finetune.tables.rows import load_rows
 from finetune.tasks import FIRST_WINS, TASKS, Comparisons
@@ -65,12 +67,61 @@ class Tables:
         # What must not be on both sides of a fold: a row or, in comparisons, either of its texts.
         self.items = items_of(self.rows, data, True) if self.compares else self.prints
         self.texts = self.items.copies().reshape(2, -1).T if self.compares and self.items else None
-        imported = _import_folds(Run(cv.from_run), self.rows, data) if cv.from_run else None
         balanced = self.labels[:, np.argsort(self.task.outputs)]
+        imported = self._import_folds(Run(cv.from_run), balanced) if cv.from_run else None
         self.folds = assign_folds(
             self.rows, data, cv, imported, self.copies if self.texts is None else self.texts, balanced
         )
         self.rows = self.rows.assign(fold=self.folds)
+
+    def _import_folds(self, run: Run, labels: np.ndarray) -> np.ndarray:
+        theirs, rows, data = run.rows, self.rows, self.data
+        ids, known = rows[data.id_column], theirs["fold"].to_numpy()
+        where = places_of(ids, theirs, run.data.id_column, f"cv.from_run: {run}")
+        if (known < 0).all():
+            raise UserError(f"cv.from_run: {run} has no folds. Name a run that was made with cv.folds of 2 or more.")
+        folds = np.where(old := where >= 0, known[where], UNPLACED)
+        if not old.all() and not (folds >= 0).any():
+            raise UserError(
+                f"cv.from_run: {run} has no fold for {(~old).sum():,} of the rows, such as id "
+                f'"{ids[~old].iloc[0]}", and scores none of the others. Include its rows, with the same data.id.'
+            )
+        row = first_other_text(rows[old], theirs.take(where[old]), data.text_columns) if data.id is None else None
+        if row is not None:
+            raise UserError(
+                f"cv.from_run: without data.id rows are matched by number, and row {row} (from 0) has another text in "
+                f"{run}. Set data.id in both runs, or keep the rows in the same order, with new ones at the end."
+            )
+        if old.all():
+            return folds
+        say(f"{old.sum():,} rows keep their folds from {run}, and {(~old).sum():,} are new.")
+        return self._with_added_rows(folds, run, labels)
+
+    def _with_added_rows(self, folds: np.ndarray, run: Run, labels: np.ndarray) -> np.ndarray:
+        """New rows follow their groups, then their copies, and the rest are dealt out."""
+        new, group = folds == UNPLACED, self.cv.group
+        if not group and (theirs := run.config["cv"].get("group")):
+            raise UserError(f"cv.from_run: {run} keeps groups whole, so new rows need theirs. Add cv.group={theirs}.")
+
+        def earlier(columns: list[str]) -> pd.DataFrame:
+            """The run's own rows where it has these columns, since its models have seen any that were dropped since."""
+            return run.rows if set(columns) <= set(run.rows) else self.rows.assign(fold=folds)[~new]
+
+        before = earlier(self.data.text_columns)
+        copies, known = self.copies_in(before)
+        units = copies if self.compares else copies[:, 0]
+        if self.compares:
+            folds[new] = folds_of_added_pairs(copies[new], known, before["fold"].to_numpy())
+        else:
+            folds[new] = folds_of_kin(units[new], known[:, 0], before["fold"].to_numpy())
+        if group:
+            before = earlier([group])
+            both = pd.concat([self.rows[[self.data.id_column, group]], before[[group]]], ignore_index=True)
+            units, known = np.split(unit_codes(both, self.data, group), [len(folds)])
+            by_copies = folds_of_kin(units, units[folds != UNPLACED], folds[folds != UNPLACED])
+            by_group = folds_of_kin(units, known, before["fold"].to_numpy())
+            folds[new] = np.where(by_group == UNPLACED, by_copies, by_group)[new]
+        return deal_out(self.rows, self.data, folds, units, labels)
 
     def _check_labels(self, metric: str) -> None:
         self.task.check(self.labels, metric)
@@ -149,26 +200,9 @@ def _read_rows(
     further = list(dict.fromkeys(name for name in (cv.group, cv.stratify, cv.column, *extra, *training_only) if name))
     if task == "classes" and len(data.targets) == 1 and data.classes is None:
         data = replace(data, classes=[])
-    data, rows = with_categories(
-        data, partial(load_rows, data.train, labels="required", extra=further, numeric=numeric)
-    )
-    test = None if data.test is None else load_rows(data.test, data, labels="optional", extra=extra, numeric=numeric)
-    return data, rows, test
-
-
-def _import_folds(run: Run, rows: pd.DataFrame, data: Data) -> np.ndarray:
-    theirs, ids = run.rows, rows[data.id_column]
-    where = places_of(ids, theirs, run.data.id_column, f"cv.from_run: {run}")
-    if (theirs["fold"] < 0).all():
-        raise UserError(f"cv.from_run: {run} has no folds. Name a run that was made with cv.folds of 2 or more.")
-    if (missing := where < 0).any():
-        raise UserError(
-            f'cv.from_run: {run} has no fold for {missing.sum():,} of the rows, such as id "{ids[missing].iloc[0]}". '
-            "Use the same data and data.id, or give the folds in a column with cv.column (-1 is always trained on)."
-        )
-    if data.id is None and (row := first_other_text(rows, theirs.take(where), data.text_columns)) is not None:
-        raise UserError(
-            f"cv.from_run: without data.id rows are matched by number, and row {row} (from 0) has another text in "
-            f"{run}. Set data.id in both runs, or keep the rows in the same order."
-        )
-    return theirs["fold"].to_numpy()[where]
+    earlier = data.train if isinstance(data.train, Predecessor) else None
+    read = earlier.rows if earlier else partial(load_rows, data.train, labels="required")
+    data, rows = with_categories(data, lambda data: read(data, extra=further, numeric=numeric))
+    if data.test is None:
+        return data, rows, earlier.run.test_rows if earlier else None
+    return data, rows, load_rows(data.test, data, labels="optional", extra=extra, numeric=numeric)

@@ -12,6 +12,7 @@ from finetune.config.training import TrainConfig
 from finetune.errors import UserError, user_path
 from finetune.inference.predictor import PredictOptions, input_settings, predictor_for
 from finetune.runs.identity import carried_on, describe, pin_files, start_run, stored_run
+from finetune.runs.inheritance import predecessor_of
 from finetune.runs.lineage import Ancestor, backbone_ancestors
 from finetune.runs.run import Run, find_runs
 from finetune.runs.splits import Split, Tables
@@ -77,9 +78,14 @@ class TrainingTables(Tables):
 
     @property
     def backbone(self) -> str:
-        """A Hub model stays at the revision that this run, or its starting point, was begun on."""
+        """A Hub model stays at the revision that this run, the run that it refits or its start was begun on."""
         name = self.config.model.backbone
-        run = stored_run("train", self.config, name, self.made_from) or (self.start.run if self.start else None)
+        earlier = predecessor_of(self.config)
+        run = (
+            stored_run("train", self.config, name, self.made_from)
+            or (earlier.run.origin if earlier and not earlier.taught else None)
+            or (self.start.run if self.start else None)
+        )
         return run.at_revision(name) if run else name
 
     def open_run(self, revision: str | None) -> Run:
