@@ -22,6 +22,7 @@ from benchmarks.traffic import Tally, size, tensors
 from benchmarks.workload import Workload
 from finetune.model.backbones.source import BackboneSource
 from finetune.runtime.device import LARGEST_PASS, Compute
+from finetune.training.engine import Engine
 
 # Autocast runs these in fp32 on a GPU, and leaves them alone on a CPU.
 FP32_ON_GPU = ("layer_norm", "softmax.int", "log_softmax.int", "pow.Tensor_Scalar", "rsqrt", "exp", "log")
@@ -37,12 +38,8 @@ def count_step(case: Case) -> dict[str, Any]:
         kept.append(tally.alive)
         backward(loss, *arguments)
 
-    with fake_card(work, tally):
-        # The optimizer sizes a tensor from the values of a literal one, so those keep theirs.
-        with patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 2**24):
-            engine = new_engine(work)
-        with tally, patch.object(Tensor, "backward", note_kept):
-            engine.step(rows, 0, adversarial=case.config.train.awp.rate > 0)
+    with fake_engine(work, tally) as engine, tally, patch.object(Tensor, "backward", note_kept):
+        engine.step(rows, 0, adversarial=case.config.train.awp.rate > 0)
     return {
         "tokens": work.tokens(rows),
         "paths": [work.compute.precision, *engine.fast_paths],
@@ -54,7 +51,7 @@ def count_step(case: Case) -> dict[str, Any]:
 
 
 @contextmanager
-def fake_card(work: Workload, tally: Tally) -> Iterator[None]:
+def fake_engine(work: Workload, tally: Tally) -> Iterator[Engine]:
     """Autograd needs a real GPU even for fake tensors, so they stay on the CPU and each difference is put right."""
     (capability, gibibytes), config, compile_ = _CARDS[work.case.card], work.config, torch.compile
     replacements = {
@@ -95,7 +92,10 @@ def fake_card(work: Workload, tally: Tally) -> Iterator[None]:
         work.compute.device = torch.device("cpu")
         stack.enter_context(gpu_dispatch())
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        yield
+        # The optimizer sizes a tensor from the values of a literal one, so those keep theirs.
+        with patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 2**24):
+            engine = new_engine(work)
+        yield engine
     torch._dynamo.reset()
 
 

@@ -5,9 +5,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from benchmarks.fake_card import FP32_ON_GPU, count_step, efficient_attention, fake_card, gpu_dispatch
+from benchmarks.fake_card import FP32_ON_GPU, count_step, efficient_attention, fake_engine, gpu_dispatch
 from benchmarks.fusion import counting_backend
-from benchmarks.ours import new_engine
 from benchmarks.table import ROWS
 from benchmarks.traffic import Tally
 from benchmarks.workload import Workload
@@ -106,8 +105,8 @@ def test_a_step_is_counted_on_its_card_s_paths(tmp_path, row, precision, fused):
 
 def test_a_frozen_base_is_held_in_half_precision_as_on_a_card(tmp_path):
     work = Workload(ROWS["7"].case([], tmp_path, 1, toy=True), weights=False)
-    with fake_card(work, Tally()):
-        backbone = new_engine(work).regressor.backbone
+    with fake_engine(work, Tally()) as engine:
+        backbone = engine.regressor.backbone
     assert {each.dtype for each in backbone.parameters() if each.dim() > 1 and not each.requires_grad} == {
         torch.bfloat16
     }
