@@ -3,6 +3,7 @@
 Everything after it works on two arrays of [rows, outputs]: `labels`, and predictions in the same columns.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -32,6 +33,8 @@ class Task:
     gives_chances: ClassVar[bool] = False
     # Whether submissions hold grades.
     gives_grades: ClassVar[bool] = False
+    # Whether a row is two texts, which a model scores one at a time.
+    compares: ClassVar[bool] = False
     baseline_name: ClassVar[str] = "predicting the mean"
 
     targets: list[str]
@@ -72,7 +75,8 @@ class Task:
             return None
         hidden = [name for name in self.targets if self._is_filler(test[name], rows[name])]
         labels = self.labels(test.assign(**dict.fromkeys(hidden, np.nan)))
-        return None if np.isnan(labels).all() else labels
+        hidden_block = self.gives_chances and len(self.targets) > 1 and not np.nan_to_num(labels).any()
+        return None if np.isnan(labels).all() or hidden_block else labels
 
     def _is_filler(self, found: pd.Series, known: pd.Series) -> bool:
         outside = len(found) > 1 and not known.min() <= found.max() <= known.max()
@@ -169,9 +173,18 @@ class Grades(Task):
 
     @classmethod
     def of(cls, rows: pd.DataFrame, data: Data) -> Self:
+        rows = rows[rows[data.weight] > 0] if data.weight else rows
         return cls(
-            list(data.targets), halfway=[halfway_thresholds(rows[name].to_numpy(float)) for name in data.targets]
+            list(data.targets), halfway=[halfway_thresholds(each) for each in rows[data.targets].to_numpy(float).T]
         )
+
+    def labels(self, rows: pd.DataFrame) -> np.ndarray:
+        """A value that only rows of weight 0 have is no grade."""
+        columns = zip(super().labels(rows).T, self.halfway, strict=True)
+        return np.column_stack([np.where(np.isin(column, each["grades"]), column, np.nan) for column, each in columns])
+
+    def test_labels(self, test: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray | None:
+        return Task(self.targets).test_labels(test, rows)
 
     def check(self, labels: np.ndarray, metric: str) -> None:
         self.metric(metric)
@@ -224,7 +237,11 @@ class Classes(Task):
     def columns(self, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None) -> dict[str, Any]:
         if not self.classes:
             return super().columns(predictions)
-        likeliest = np.where(np.isnan(predictions).any(1), "", np.array(self.classes)[predictions.argmax(1)])
+        likeliest, unscored = np.array(self.classes)[predictions.argmax(1)], np.isnan(predictions).any(1)
+        if unscored.any():
+            likeliest = np.where(unscored, "", likeliest)
+        elif all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in self.classes):
+            likeliest = likeliest.astype(np.int64)
         return {self.targets[0]: likeliest, **super().columns(predictions)}
 
     def possible(self, predictions: np.ndarray, members: np.ndarray) -> np.ndarray:
@@ -262,6 +279,7 @@ class Comparisons(Task):
     name = "comparisons"
     metrics = ("accuracy", "log_loss", "auc")
     gives_chances = True
+    compares = True
     baseline_name = "a coin toss"
 
     @classmethod

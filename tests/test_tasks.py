@@ -12,6 +12,7 @@ from sklearn import metrics as reference
 import finetune
 from finetune import cli
 from finetune.config.data import CrossValidation, Data
+from finetune.metrics import apply_thresholds, fit_thresholds
 from finetune.runs.splits import Tables
 from finetune.training.engine import Engine
 from tests import tiny
@@ -29,7 +30,11 @@ def shared(backbone, tmp_path, monkeypatch):
 def outside_score(name, oof):
     """The run's own metric, from scikit-learn."""
     if name == "grades":
-        return None  # Its grades come from thresholds fitted fold by fold, which tests/test_metrics.py checks.
+        grades = pd.Series(0.0, oof.index)
+        for held in (oof["fold"] == fold for fold in set(oof["fold"])):
+            cuts = fit_thresholds(*(oof.loc[~held, each].to_numpy(float) for each in ("grade", "pred_grade")))
+            grades[held] = apply_thresholds(cuts, oof.loc[held, "pred_grade"].to_numpy())
+        return reference.cohen_kappa_score(oof["grade"], grades, weights="quadratic", labels=range(1, 6))
     if name == "classes":
         return reference.log_loss(oof["level"], oof[[f"pred_level_{each}" for each in ("high", "low", "mid")]])
     if name == "preference":
@@ -51,7 +56,7 @@ def test_a_task_goes_through_every_command(shared, name):
         record, found = run.metrics, run.predict(test)
         assert metric.as_loss(record["cv"]) < metric.as_loss(record["baseline"]), run
         assert record["test"] is not None
-        assert outside_score(name, run.oof[run.oof["fold"] >= 0]) in (None, pytest.approx(record["cv"]))
+        assert outside_score(name, run.oof[run.oof["fold"] >= 0]) == pytest.approx(record["cv"])
         pd.testing.assert_frame_equal(found, run.submission, atol=1e-4, check_dtype=False)
         if len(outputs := run.task.outputs) > 1:
             assert found[outputs].min().min() >= 0 and np.allclose(found[outputs].sum(axis=1), 1)
@@ -192,6 +197,10 @@ def test_pairs_that_the_first_always_wins_teach_a_score_for_single_texts(shared)
     for run in runs:
         assert run.metrics["baseline"] == 0.5 and 0.7 < run.metrics["cv"] < 1
         alone = run.predict(new.rename(columns={"text": "a"})[["a", "topic"]])
+        named = run.predict(new, text="text")
+        np.testing.assert_allclose(named["score"], alone["score"], atol=1e-5)
+        batch = finetune.Scorer(run.path)({"b": list(new["text"]), "topic": list(new["topic"])})
+        np.testing.assert_allclose(batch["score"], alone["score"], atol=1e-5)
         assert list(alone) == ["id", "score"] and stats.spearmanr(alone["score"], new["score"])[0] > 0.6
         forth, back = (
             run.predict(new.assign(a=new[a], b=new[b]))["first_wins"] for a, b in (("text", "other"), ("other", "text"))
@@ -203,9 +212,13 @@ def test_pairs_that_the_first_always_wins_teach_a_score_for_single_texts(shared)
         finetune.train(leaky, **shared, **{"model.init_from": runs[0].path, "cv.seed": 1})
 
 
-@pytest.mark.parametrize("command", [finetune.train, finetune.probe])
+def stacked(rows, **settings):
+    return finetune.stack([finetune.probe(rows, **settings)])
+
+
+@pytest.mark.parametrize("command", [finetune.train, finetune.probe, stacked])
 def test_swapping_the_columns_swaps_the_targets(shared, command):
-    run, new = command(tiny.labelled(24), **shared, **TASKS["preference"]), tiny.labelled(5, seed=1)
+    run, new = command(tiny.labelled(60), **shared, **TASKS["preference"]), tiny.labelled(5, seed=1)
     forth, back = run.predict(new), run.predict(new.assign(text=new["other"], other=new["text"]))
     assert not np.allclose(forth["wins"], forth["loses"], atol=1e-5)
     np.testing.assert_allclose(forth[["wins", "loses", "ties"]], back[["loses", "wins", "ties"]], atol=1e-6)
@@ -238,3 +251,44 @@ def test_a_blend_of_ranks_ignores_the_members_scales_and_a_texts_neighbours(shar
         method="rank",
     )
     np.testing.assert_allclose(blend.predict(test[:1])["score"], blend.submission["score"][:1], atol=1e-4)
+
+
+def test_a_row_of_weight_zero_makes_no_grade_and_any_member_of_grades_makes_a_blend_of_them(shared):
+    rows = tiny.labelled(40).assign(weight=[0] + [1] * 39)
+    rows.loc[0, "grade"] = 999
+    run = finetune.probe(rows, weight="weight", **shared, **TASKS["grades"])
+    assert max(run.thresholds()[0]["grades"]) <= 5 and run.metrics["cv"] > 0.3
+
+    runs = [
+        finetune.probe(rows[1:], "text", "grade", metric="qwk", task=task, **shared)
+        for task in ("regression", "grades")
+    ]
+    assert finetune.blend(runs).task.name == "grades"
+
+
+@pytest.mark.parametrize("names", [("<", "=", ">"), (0, 1, 10)])
+def test_classes_come_back_as_they_were_given(shared, names):
+    rows = tiny.labelled(40)
+    rows["level"] = rows["level"].map(dict(zip(("low", "mid", "high"), names, strict=True)))
+    run = finetune.probe(rows, test=rows[:20], metric="accuracy", **shared, **TASKS["classes"])
+    assert finetune.blend([run]).metrics["cv"] == run.metrics["cv"]
+    for found in (run.submission, run.predict(rows[:20])):
+        assert (found["level"] == rows["level"][:20]).mean() == pytest.approx(run.metrics["test"])
+
+
+def test_a_block_of_zeros_hides_the_test_rows_classes(shared):
+    test = tiny.labelled(4, seed=1).assign(wins=0, loses=0, ties=0)
+    assert finetune.probe(tiny.labelled(24), test=test, **shared, **TASKS["preference"]).metrics["test"] is None
+
+
+def test_honest_teachers_of_connected_pairs_are_not_taken_for_leaks(shared):
+    texts, (first, second) = tiny.table(30), np.random.default_rng(0).integers(30, size=(2, 120))
+    a, b = (texts.take(each).reset_index(drop=True) for each in (first, second))
+    rows = pd.DataFrame({"id": range(120), "text": a["text"], "other": b["text"], "wins": a["score"] > b["score"]})
+    shared |= TASKS["comparisons"]
+    teacher = finetune.blend([finetune.probe(rows, **shared)])
+    assert (teacher.oof["fold"] < 0).any()
+    for _ in range(2):
+        taught = {"pseudo.teachers": [teacher.path], "pseudo.pool": tiny.labelled(4, seed=1), "train.epochs": 1}
+        teacher = finetune.train(rows, **shared, **taught)
+    assert teacher.complete

@@ -134,8 +134,7 @@ def batcher(source, rows=9, length=60):
 
 def predictions(run):
     """A run's OOF predictions, in standard deviations of each target."""
-    targets, oof = run.data.targets, run.oof
-    return oof[[f"pred_{name}" for name in targets]].to_numpy() / oof[targets].std().to_numpy()
+    return run.task.predictions(run.oof) / np.nanstd(run.task.labels(run.oof), axis=0, ddof=1)
 
 
 TASKS = {

@@ -120,7 +120,7 @@ class EnsemblePredictor(Predictor):
         members = [self._prepare_member(index, rows, None if model == FINAL else model) for index in combiner.members]
         features = compute_features(rows, self.features) if self.features else None
         shape = (len(members), len(rows), len(self.run.task.outputs))
-        alone = self.run.task.name == "comparisons" and self.run.data.text[1] not in rows
+        alone = self.run.task.compares and self.run.data.text[1] not in rows
         if alone and combiner.trees:
             raise UserError(f"The trees of {self.run} read pairs, so it cannot score single texts. Use a blend.")
         task = None if alone else self.run.task
@@ -129,7 +129,7 @@ class EnsemblePredictor(Predictor):
     def _prepare_member(self, index: int, rows: pd.DataFrame, model: str | None) -> Pending:
         member, predictor = self._member(index)
         ours, theirs = self.run.data, member.data
-        texts = theirs.text_columns[: -1 if member.task.name == "comparisons" else None]
+        texts = theirs.text_columns[: -1 if member.task.compares else None]
         for name in (*texts, *theirs.features, *predictor.numeric, *predictor.extra):
             if name not in rows:
                 raise UserError(f'{member}, a member of {self.run}, needs the column "{name}". Add it to the table.')

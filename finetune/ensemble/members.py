@@ -42,7 +42,9 @@ class Members:
         return self.reference.task
 
     def score(self, predictions: np.ndarray) -> float:
-        return self.task.summarise(self.metric.name, self.truth, predictions, self.folds)["cv"]
+        scored = (self.folds >= 0) & ~np.isnan(predictions).any(1)
+        truth = self.truth[scored]
+        return self.metric.score_decided(truth, self.metric.decide(truth, predictions[scored], self.folds[scored]))
 
 
 def gather_members(patterns: list[str], out: str | None, metric: str | None) -> Members:
@@ -50,7 +52,8 @@ def gather_members(patterns: list[str], out: str | None, metric: str | None) -> 
     for run in runs:
         run.require_oof()
         run.require_complete()
-    reference = next((run for run in runs if not run.foreign), runs[0])
+    # A blend with any run of grades gives grades, whatever their order.
+    reference = max(runs, key=lambda run: (not run.foreign, not run.foreign and run.task.gives_grades))
     oofs, task, targets = _without_unshared_rows(runs), reference.task, reference.task.outputs
     first = oofs[runs.index(reference)]
     ids = pd.Index(first[reference.data.id_column])
@@ -158,7 +161,7 @@ def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None
     join = joined.join if all(data.join in (None, joined.join) for data in each) else None
     inputs = Data(text=texts, features=_union(data.features for data in each), join=join, join_on=joined.join_on)
     ours, categories = members.reference.data, {name: names for data in each for name, names in data.categories.items()}
-    if members.task.name == "comparisons":
+    if members.task.compares:
         if any(run.data.text != ours.text for run in runs if not run.foreign):
             raise UserError(
                 f"The runs compare other columns than {members.reference} does, {ours.text}. Leave those out."

@@ -129,12 +129,14 @@ def stack(config: StackConfig) -> Run:
     if config.method == "lightgbm":
         require_lightgbm()
     members = gather_members(config.runs, config.out, config.metric)
-    if members.task.name == "comparisons":
+    if members.task.compares:
         if config.features.text_columns or config.features.columns:
             raise UserError("A stack of comparisons takes no features, which would favour a position. Remove them.")
         config = replace(config, features=replace(config.features, lengths=[]))
     elif config.features.lengths is None:
-        config = replace(config, features=replace(config.features, lengths=shared_inputs(members, members.runs).text))
+        swapped = members.reference.data.swap  # Their lengths would make the order matter again.
+        lengths = [name for name in shared_inputs(members, members.runs).text if name not in swapped]
+        config = replace(config, features=replace(config.features, lengths=lengths))
     own, splits = own_inputs(config, members), Splits.of(members)
     names = [*map(str, members.runs), *feature_names(config.features)]
     say(f"Stacking {len(members.runs):,} runs and {own.values.shape[1]} features with {config.method}.")
@@ -155,25 +157,25 @@ def _fit(config: StackConfig, members: Members, features: np.ndarray, splits: Sp
     rows, count = splits.rows(blocks), len(members.runs)
     known = ~np.isnan(features[rows])
     fill = np.where(known, features[rows], 0).sum(0) / np.maximum(known.sum(0), 1)
+    partners = members.task.order_when_swapped(members.reference.data.swap_targets)
     learned: list[Learned] = []
     for target, name in enumerate(members.targets):
-        labelled = rows[~np.isnan(members.truth[rows, target])]
+        labelled = rows[~np.isnan(members.truth[rows][:, [target, partners[target]]]).any(1)]
         if not len(labelled):
             raise UserError(f'All labels of "{name}" are in one fold, so a stack cannot be fitted without that fold.')
-        inputs = inputs_of(members.predictions[:, labelled, target], features[labelled], fill)
-        labels = members.truth[labelled, target]
-        if (
-            members.task.name == "comparisons"
-        ):  # In both orders, or a table where the first always wins would teach that.
-            inputs, labels, labelled = (
-                np.vstack([inputs, 1 - inputs]),
-                np.append(labels, 1 - labels),
-                np.tile(labelled, 2),
-            )
+        # Two targets that trade places get the same fit, on the rows of both.
+        both = sorted({target, partners[target]})
+        inputs = np.vstack(
+            [inputs_of(members.predictions[:, labelled, each], features[labelled], fill) for each in both]
+        )
+        labels = members.truth[labelled][:, both].T.ravel()
+        if members.task.compares:  # In both orders, or a table where the first always wins would teach that.
+            inputs, labels = np.vstack([inputs, 1 - inputs]), np.append(labels, 1 - labels)
+        labelled = np.resize(labelled, len(labels))
         masks = [np.isin(splits.blocks[labelled], held) for _, held in splits.inner(blocks)]
         inner = [(np.flatnonzero(~held), np.flatnonzero(held)) for held in masks if held.any() and not held.all()]
         if config.method == "ridge":
-            reach = inputs_of(members.predictions[:, :, target], features, fill)[splits.blocks >= 0].std(0)
+            reach = inputs_of(members.predictions[:, :, both[0]], features, fill)[splits.blocks >= 0].std(0)
             learned.append(fit_ridge(inputs, labels, count, inner, config.ridge.penalty, reach))
         else:
             learned.append(fit_trees(inputs, labels, count, inner, config.lightgbm))

@@ -41,6 +41,8 @@ class Scorer:
         """A mapping of columns, a DataFrame or an Arrow table, and the same kind back. One row's mapping works too."""
         scoring = self._run.scoring(self._config)
         names = batch.column_names if isinstance(batch, pa.Table) else list(batch.keys())
+        if lacking := [name for name in self._run.data.text if name not in names]:
+            scoring.score_alone(lacking[0])
         own_id = [scoring.data.id] if scoring.id_required or scoring.data.id in names else []
         copied = list(dict.fromkeys([*filter(None, own_id), *self._config.keep]))
         outputs = {self._prefix + name: name for name in scoring.output_columns}

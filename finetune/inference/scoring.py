@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from finetune.config.data import Data
 from finetune.config.outputs import PredictConfig
+from finetune.console import say
 from finetune.errors import UserError
 from finetune.inference.predictor import Predictor, input_settings
 from finetune.metrics import Thresholds
@@ -47,12 +48,14 @@ class Chunk:
 class Scoring:
     def __init__(self, run: Run, predictor: Predictor, config: PredictConfig) -> None:
         self.run, self.predictor, self.config = run, predictor, config
-        self._compares = run.task.name == "comparisons"
+        self._compares = run.task.compares
         self.models = _models(run, config.models)
         self._thresholds = _thresholds(run, config)
         # Whether a run of comparisons is scoring single texts.
-        self._alone = self._compares and len(config.text or ()) == len(run.data.text_columns) - 1
-        self._names = _renaming(run, config.text, self._alone)
+        self._alone, text = self._compares and len(config.text or ()) == 1, config.text
+        if text and run.data.context and len(text) < 3:
+            text = [run.data.context, *text]
+        self._names = _renaming(run, text, self._alone)
         data = input_settings(
             run, join=config.join, encoding=config.encoding, columns=config.columns, quoting=config.quoting
         )
@@ -98,6 +101,7 @@ class Scoring:
         except MissingColumn as error:
             # Of many shards, one that lacks a column is a mistake.
             if not (self.config.output and self.config.into_folder) and self.score_alone(error.column):
+                say(f'The input has no column "{error.column}", so each text gets a score by itself.')
                 return self._read(source, replace(self.data, id=data.id))
             if error.column not in (data.id, *keep) and data.join_on and data.join is None:
                 advice = f'If it is in a second table, keyed by "{data.join_on}", name that in join.'

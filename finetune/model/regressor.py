@@ -61,7 +61,7 @@ class Regressor(nn.Module):
         super().__init__()
         adapter = config.adapter
         self.head = new_head(config, source, len(task.outputs), trust_code).to(compute.device)
-        self._compares = task.name == "comparisons"
+        self._compares = task.compares
         swapped = torch.tensor(task.order_when_swapped(config.data.swap_targets), device=compute.device)
         self.register_buffer("_swapped", swapped, persistent=False)
         dropout, in_attention = (config.model.dropout, config.model.attention_dropout) if training else (0.0, None)

@@ -38,12 +38,13 @@ def fit_head(head: Head, inputs: Inputs, rows: np.ndarray, labels: Labels, rando
     return scaling | fitted
 
 
-def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """What a head's held-out scores are best divided by, to become probabilities."""
-    metric, grid = replace(METRICS["log_loss"], one_choice=True), np.geomspace(0.02, 5, 60)
+def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
+    """What a head's held-out scores are best divided by to become probabilities, and their log loss then."""
+    metric, grid = replace(METRICS["log_loss"], one_choice=True), (scores.std() or 1) * np.geomspace(0.05, 50, 80)
     # As in Platt's scaling, one more row of each class keeps a few easy rows from making it overconfident.
     labels = (labels * len(labels) + 1) / (len(labels) + max(2, labels.shape[1]))
-    return grid[[np.argmin([metric.score(labels, chances(scores, each)) for each in grid])]]
+    losses = [metric.score(labels, chances(scores, each)) for each in grid]
+    return grid[[np.argmin(losses)]], min(losses)
 
 
 def _fit_scaling(head: Head, inputs: Inputs, rows: np.ndarray) -> Arrays:

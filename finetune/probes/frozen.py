@@ -70,7 +70,7 @@ class ProbePredictor(Predictor):
         scores = apply_head(self.config.head.kind, head, inputs, rows)
         if "temperature" not in head:
             return scores
-        alone = self.config.task == "comparisons" and not inputs.turning
+        alone = self.run.task.compares and not inputs.turning
         return scores / head["temperature"] if alone else chances(scores, head["temperature"])
 
     def _head(self, model: str) -> Arrays:

@@ -3,7 +3,7 @@
 import os
 import time
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -135,11 +135,18 @@ def _fit_models(run: Run, inputs: Inputs, tables: Tables, splits: list[Split], c
         train, random = split.train, np.random.default_rng(split.seed[::2])
         blocks = np.zeros(len(tables.rows), int)
         blocks[train] = held_out_blocks(tables.copies[train], None if groups is None else groups[train])
-        arrays = _fit(train, blocks, inputs, tables, config, random)
+        fit = partial(_fit, blocks=blocks, inputs=inputs, tables=tables, random=random)
+        arrays = fit(train, config)
         if tables.task.gives_chances:
             fitted, held = _inner_split(train, blocks, tables)
-            scores = apply_head(config.head.kind, _fit(fitted, blocks, inputs, tables, config, random), inputs, held)
-            arrays["temperature"] = fit_temperature(scores, tables.labels[held])
+            tried = [config]
+            if tables.compares:  # A pair that is left out shares its texts with others, which favours a small penalty.
+                penalties = config.head.penalty or arrays["penalty"][0] * np.logspace(0, 3, 4)
+                tried = [replace(config, head=replace(config.head, penalty=[each])) for each in penalties]
+            scores = [apply_head(config.head.kind, fit(fitted, each), inputs, held) for each in tried]
+            temperatures, losses = zip(*(fit_temperature(each, tables.labels[held]) for each in scores), strict=True)
+            best = int(np.argmin(losses))
+            arrays = (fit(train, tried[best]) if tables.compares else arrays) | {"temperature": temperatures[best]}
         with atomic_folder(run.path / split.name) as folder:
             save_file({name: np.ascontiguousarray(each) for name, each in arrays.items()}, folder / "head.safetensors")
             write_fitted(folder, split.fitted)
@@ -149,10 +156,10 @@ def _fit_models(run: Run, inputs: Inputs, tables: Tables, splits: list[Split], c
 
 def _fit(
     rows: np.ndarray,
+    config: ProbeConfig,
     blocks: np.ndarray,
     inputs: Inputs,
     tables: Tables,
-    config: ProbeConfig,
     random: np.random.Generator,
 ) -> Arrays:
     values = tables.labels[rows]

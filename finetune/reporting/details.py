@@ -97,6 +97,8 @@ def _lines(curves: dict[str, Any], stage: str, value: str) -> dict[str, np.ndarr
 
 
 def predicted_against_true(comparison: Comparison) -> list[Chart]:
+    if comparison.reference.task.gives_chances:  # Labels of 0 and 1 make no picture.
+        return []
     columns = zip(comparison.targets, comparison.truth.T, comparison.entries[0].predictions.T, strict=True)
     return [chart for column in columns if (chart := density_chart(*column))]
 
@@ -143,6 +145,8 @@ def worst_rows(comparison: Comparison, count: int) -> list[Miss]:
                 comparison.targets, truth[row], predictions[row], spreads, strict=True
             )
         ]
+        if comparison.reference.task.gives_chances:  # Of many classes, the true one and the likeliest.
+            lines = [lines[each] for each in dict.fromkeys([truth[row].argmax(), predictions[row].argmax()])]
         scores = Table([Cell(""), Cell("true", "number"), Cell("predicted", "number")], lines)
         texts = [(name, *_split(record[name], OPENING if name == main else OPENING // 3)) for name in data.text_columns]
         misses.append(Miss(record[data.id_column], " · ".join(facts), scores, texts))

@@ -57,7 +57,7 @@ class Ancestor:
             same = (where >= 0) & (mine.cells[:, :, None] == matched.cells[:, None, :]).any((1, 2))
             self._views.append((np.where(same, their_keys[where], self._tables.keys), None, None))
         if prints:
-            their_items = items_of(their_rows, theirs, run.task.name == "comparisons")
+            their_items = items_of(their_rows, theirs, run.task.compares)
             for mine, others in (each.copies_with(their_items) for each in ours if each):
                 keys = np.resize(their_keys, len(others))
                 self._views += [(names, others, keys) for names in mine.reshape(-1, len(rows))]
@@ -83,6 +83,8 @@ class Ancestor:
             )
         what = f"{self._setting}: the model of {self.run} for {name} was fitted on, or chosen by,"
         _refuse_leaks(seen, self._tables, name, what, fix)
+        if self._tables.compares:  # A pair's key would stand for its other text too, which nothing has seen.
+            return fitted
         return np.concatenate([fitted, self._tables.keys[np.any([flags for _, flags in seen], axis=0)]])
 
 
@@ -155,7 +157,7 @@ def write_sample(backbone: str | Path, folder: Path) -> None:
             keys, rows = np.unique(text_keys(run.rows, run.data), return_index=True)
             rows = rows[np.isin(keys, fitted)]
             some = run.rows.take(rows[: np.clip(len(rows) // 8, _FEWEST_SAMPLED, _MOST_SAMPLED)])
-            samples.append(items_of(some, run.data, run.task.name == "comparisons").stored())
+            samples.append(items_of(some, run.data, run.task.compares).stored())
     if samples:
         write_json(folder / SAMPLE, samples)
 

@@ -14,6 +14,7 @@ from finetune.tables.cells import first
 from finetune.tables.copies import text_keys
 from finetune.tables.rows import load_rows
 from finetune.tables.sources import column_names
+from finetune.tables.writers import restore
 from finetune.tasks import Task
 
 _ID = re.compile(r"(^|[\W_])id$", re.IGNORECASE)
@@ -48,18 +49,16 @@ def read_oof(path: Path, data: Data, task: Task) -> pd.DataFrame:
     if (bad := ~(folds >= -1) | (folds != np.round(folds))).any():
         row = oof[data.id_column].iloc[bad.argmax()]
         raise UserError(f'{path}, id "{row}": "fold" must be a whole number, -1 or more. Correct it.')
-    return oof.astype({"fold": int})
+    names = {name: restore(oof[name]) for target in named for name in (target, f"pred_{target}")}
+    return oof.astype({"fold": int}).assign(**names)
 
 
 def read_submission(path: Path, data: Data, task: Task) -> pd.DataFrame:
     # Another program may call the id one thing in oof.csv and another here.
     others = [name for name in column_names(path, task.outputs) if name not in task.outputs]
     id_column = others[0] if len(others) == 1 else data.id_column
-    frame = load_rows(
-        path, Data(id=id_column), labels="none", numeric=task.outputs, extra=task.targets * bool(data.classes)
-    )
-    frame = frame[[id_column, *dict.fromkeys([*task.targets, *task.outputs])]]
-    return frame.rename(columns={id_column: data.id_column})
+    frame = load_rows(path, Data(id=id_column), labels="none", numeric=task.outputs)
+    return pd.DataFrame({data.id_column: frame[id_column], **task.columns(frame[task.outputs].to_numpy(float))})
 
 
 def places_of(ids: Any, frame: pd.DataFrame, id_column: str, name: str) -> np.ndarray:

@@ -240,7 +240,7 @@ class Run:
 
         rows, fold = self.rows, fold_of(model_name)
         if fold >= 0:
-            rows = rows[rows["fold"] != fold]
+            rows = rows[(rows["fold"] != fold) & (rows["fold"] >= 0)]
         keys = []
         for role, index in self.needs(model_name):
             member = self.source(role, index)

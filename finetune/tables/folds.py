@@ -154,6 +154,8 @@ def _strata(column: pd.Series) -> np.ndarray:
 
 
 def _folds_of_pairs(texts: np.ndarray, cv: CrossValidation) -> np.ndarray:
+    if cv.stratify:
+        raise UserError("cv.stratify cannot act: the pairs share so many texts that those decide the folds. Remove it.")
     folds = cut_graph(mixed(texts + np.uint64(cv.seed)), cv.folds)
     if len(np.unique(folds[folds >= 0])) < cv.folds:
         raise UserError(

@@ -24,6 +24,10 @@ CASES = {
     "steps": ["train.batch_size=5", "loss=mcrmse", "train.awp.rate=0.01", "train.awp.from_epoch=1"],
     "batch-of-one": ["train.batch_size=1", "train.evals_per_epoch=2", "train.keep=best"],
     "folds": ["train.parallel=folds"],
+    "pearson": ["loss=pearson", "train.batch_size=5"],
+    "grades": ["task=grades", "data.targets=grade", "loss=ordinal"],
+    "classes": ["task=classes", "data.targets=level", "data.text=[text,other]", "data.swap=[text,other]"],
+    "comparisons": ["task=comparisons", "data.targets=wins", "data.text=[text,other]"],
 }
 # One launch serves every case, since starting a process costs more than training does.
 WORKER = """
@@ -73,8 +77,8 @@ def free_port():
 
 @pytest.fixture
 def command(backbone, tmp_path):
-    tiny.table(23).to_csv(tmp_path / "train.csv", index=False)
-    tiny.table(1, seed=1).to_csv(tmp_path / "test.csv", index=False)
+    tiny.labelled(23, longest=40).to_csv(tmp_path / "train.csv", index=False)
+    tiny.labelled(1, seed=1).to_csv(tmp_path / "test.csv", index=False)
     files = [f"data.{name}={tmp_path / name}.csv" for name in ("train", "test")]
     usual = ["data.text=text", "data.targets=[score,size]", "cv.folds=3", "train.epochs=1", "train.lr=1e-3"]
     return lambda out, *more: [
@@ -91,7 +95,9 @@ def assert_same_as_one_process(command, folder, *overrides):
     assert cli.main(command(f"{folder.name}-alone", *overrides)) == 0
     shared, alone = Run(folder), Run(f"{folder}-alone")
     np.testing.assert_allclose(tiny.predictions(shared), tiny.predictions(alone), atol=1e-4)
-    np.testing.assert_allclose(shared.submission["score"], alone.submission["score"], atol=1e-4)
+    np.testing.assert_allclose(
+        *(each.unrounded_submission[each.task.outputs[0]] for each in (shared, alone)), atol=1e-4
+    )
     return shared.metrics["models"]
 
 
@@ -110,10 +116,10 @@ def test_two_processes_match_one_and_fail_or_stop_together(command, tmp_path):
     result = subprocess.run(launch, env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     for rank in (0, 1):
-        assert (tmp_path / f"commands.{rank}").read_text().split() == ["0", "0", "0", "1", "1", *["130"] * 3]
+        assert (tmp_path / f"commands.{rank}").read_text().split() == [*["0"] * len(CASES), "1", "1", *["130"] * 3]
     assert result.stderr.count("Process 1 failed: ValueError: the second process broke") == 2
 
-    for name in ("steps", "batch-of-one"):
+    for name in CASES.keys() - {"folds"}:
         assert assert_same_as_one_process(command, tmp_path / name, *CASES[name])["fold-0"]["processes"] == 2
     models = assert_same_as_one_process(command, tmp_path / "folds")
     assert [each["rank"] for each in models.values()] == [0, 1, 0]
