@@ -16,6 +16,7 @@ GLOBAL = "# @package _global_\n"
 CHOICES = [
     (command.name, key, option)
     for command in COMMANDS.values()
+    if command.name != "refit"  # Its groups are those of train, and describe a student.
     for key, folder in command.groups.items()
     for option in group_options(folder, [])
 ]

@@ -148,6 +148,7 @@ class BackboneSource:
         # With no vocabulary file, transformers builds a tokenizer that reads every word as unknown.
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 2:
             raise UserError(f'The backbone "{self._tokenizer_name}" has no tokenizer files. Save its tokenizer there.')
+        _keep_saved_rules(tokenizer, Path(self._tokenizer_name))
         return tokenizer
 
     def encode(self, rows: pd.DataFrame, data: Data, length: int, arrays: Collection[str] = ()) -> Encoded:
@@ -191,6 +192,21 @@ class BackboneSource:
         causal |= kind.endswith("_text") and kind[:-5] in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         both_ways = getattr(self.config, "use_bidirectional_attention", False) in (True, "all")
         return causal and kind != "xlnet" and not both_ways
+
+
+def _keep_saved_rules(tokenizer: Any, folder: Path) -> None:
+    """Have a run's or a bundle's tokenizer split text as it did when it was saved.
+
+    transformers takes only the vocabulary from the file, and builds the rest in code that differs between its versions.
+    """
+    from tokenizers import Tokenizer
+
+    home = folder.parent.parent if folder.name in ("backbone", "tokenizer") else folder.parent
+    ours = re.fullmatch(r"backbone|tokenizer|base-\d+", folder.name) and (home / "run.json").is_file()
+    if ours and (file := folder / "tokenizer.json").is_file() and hasattr(tokenizer, "backend_tokenizer"):
+        saved = Tokenizer.from_file(str(file))
+        for rule in ("normalizer", "pre_tokenizer", "post_processor"):
+            setattr(tokenizer.backend_tokenizer, rule, getattr(saved, rule))
 
 
 def _text_config(whole: Any) -> Any:
