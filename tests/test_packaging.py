@@ -9,15 +9,30 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from finetune.runtime.libraries import OLDEST
+from tests.notebooks import overlays
+
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def test_every_dependency_has_a_pin_that_it_accepts():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pins = dict(line.split("==") for line in (ROOT / "pins.txt").read_text().splitlines() if not line.startswith("#"))
-    extras = [each for extra in project["optional-dependencies"].values() for each in extra]
-    for needed in map(Requirement, project["dependencies"] + extras):
+    extras = [each for extra in PROJECT["optional-dependencies"].values() for each in extra]
+    for needed in map(Requirement, PROJECT["dependencies"] + extras):
         assert needed.name == "finetune" or pins[canonicalize_name(needed.name)] in needed.specifier
+
+
+@pytest.mark.parametrize("notebook", overlays.NOTEBOOKS)
+def test_pip_would_keep_what_a_notebook_has(notebook):
+    has = dict(each.split("==") for each in [*overlays.pins("both"), *overlays.pins(notebook), "torch==2.10.0+cu128"])
+    needed = [each for each in map(Requirement, PROJECT["dependencies"]) if each.name in has]
+    assert {each.name for each in needed} >= OLDEST.keys()
+    assert [each.name for each in needed if has[each.name] not in each.specifier] == []
+
+
+def test_the_floors_that_are_checked_at_run_time_are_pips():
+    assert {f"{name}>={version}" for name, version in OLDEST.items()} <= set(PROJECT["dependencies"])
 
 
 def test_the_wheel_holds_everything_and_works_away_from_the_checkout(tmp_path):
