@@ -1,3 +1,4 @@
+import gc
 from functools import cache
 from itertools import count
 
@@ -30,6 +31,13 @@ def wandb_offline():
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Every run ends with a full collection, which would otherwise walk all that the libraries have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
