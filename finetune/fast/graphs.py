@@ -7,15 +7,20 @@ share one memory pool and one set of input and output tensors, since a pass fini
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from finetune.data.batch import PackedBatch
 from finetune.fast.lean import gradient_sources
 from finetune.model.attention.sequences import Sequences
 from finetune.model.backbones.packed import PackedBackbone
 from finetune.runtime.device import Compute
+
+# Whatever another thread put on the stream during a capture would become part of the graph.
+_STREAM_IN_USE = Lock()
 
 
 def bucket_size(tokens: int) -> int:
@@ -28,6 +33,27 @@ def bucket_size(tokens: int) -> int:
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One for the process: cuBLAS keeps a workspace of up to 32 MiB for each stream and thread, and never frees it."""
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """For a capture and its warm-up. It waits for the device before and after."""
+    with _STREAM_IN_USE:
+        torch.cuda.synchronize(device)
+        with torch.cuda.stream(_capture_stream(device)):
+            yield
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    # `torch.cuda.graph` would also empty the allocator's cache for every bucket. Other threads, such as NCCL's
+    # watchdog, may go on calling CUDA.
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        graph.capture_end()
 
 
 class _Graphs(NamedTuple):
@@ -54,7 +80,6 @@ class GraphedStack:
         self.sources, self.parameters = [each for each, _ in sources], [each for _, each in sources]
         self.graphs: dict[int, _Graphs] = {}
         self.pool = torch.cuda.graph_pool_handle()
-        self.stream = _capture_stream(compute.device)
 
         def states() -> Tensor:
             return torch.zeros(self.largest, backbone.source.width, device=compute.device)
@@ -69,12 +94,16 @@ class GraphedStack:
         # Makes autograd call the backward graph even when the input needs no gradient.
         self.anchor = torch.zeros((), device=compute.device, requires_grad=True)
 
+    def fits(self, batch: PackedBatch | Sequences) -> bool:
+        lengths = batch.lengths
+        small = sum(lengths) <= self.largest and len(lengths) <= self.most_sequences and max(lengths) <= self.longest
+        return small and torch.is_grad_enabled()
+
     def __call__(
         self, hidden: Tensor, positions: Tensor, sequences: Sequences, start: int, layers: Sequence[int]
     ) -> list[Tensor]:
         lengths = sequences.lengths
-        fits = len(hidden) <= self.largest and len(lengths) <= self.most_sequences and max(lengths) <= self.longest
-        if not (fits and torch.is_grad_enabled() and (start, list(layers)) == (self.start, self.layers)):
+        if not (self.fits(sequences) and (start, list(layers)) == (self.start, self.layers)):
             return self.backbone.stack(hidden, positions, sequences, start, layers)
         tokens, bucket = len(hidden), bucket_size(len(hidden))
         # The largest goes first, so that every other bucket fits in the blocks that it leaves in the pool.
@@ -94,8 +123,7 @@ class GraphedStack:
         spans = torch.arange(len(self.bounds), device=self.bounds.device) * self.longest
         self.bounds.copy_(spans.clamp(max=bucket))
         graphs = _Graphs(torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph())
-        torch.cuda.synchronize(self.compute.device)
-        with torch.cuda.stream(self.stream), torch.random.fork_rng([self.compute.device]):
+        with on_capture_stream(self.compute.device), torch.random.fork_rng([self.compute.device]):
             # Whatever compiles or loads on first use must do so outside a capture. One layer is enough for that.
             warm = [min(self.start + (2 if first else 1), max(self.layers))]
             self._backward(*self._forward(bucket, warm), bucket)
@@ -103,26 +131,15 @@ class GraphedStack:
                 self._backward(*self._forward(min(bucket, 64), self.layers, eager_bounds=True), min(bucket, 64))
                 torch.cuda.synchronize(self.compute.device)
                 torch.cuda.empty_cache()
-            with self._capturing(graphs.forward):
+            with capturing(graphs.forward, self.pool):
                 hidden, states = self._forward(bucket, self.layers)
                 for output, each in zip(self.outputs, states, strict=True):
                     output[:bucket] = each.detach()
-            with self._capturing(graphs.backward):
+            with capturing(graphs.backward, self.pool):
                 to_input, *to_parameters = self._backward(hidden, states, bucket)
                 add_gradients(self.parameters, to_parameters)
                 self.hidden[:bucket] = to_input
-        torch.cuda.synchronize(self.compute.device)
         return graphs
-
-    @contextmanager
-    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-        # `torch.cuda.graph` would also empty the allocator's cache for every bucket. Other threads, such as NCCL's
-        # watchdog, may go on calling CUDA.
-        graph.capture_begin(self.pool, capture_error_mode="thread_local")
-        try:
-            yield
-        finally:
-            graph.capture_end()
 
     def _forward(self, bucket: int, layers: Sequence[int], eager_bounds: bool = False) -> tuple[Tensor, list[Tensor]]:
         hidden = self.hidden[:bucket].clone().requires_grad_()

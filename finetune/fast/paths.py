@@ -26,6 +26,9 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 # A product in 8 bits is about 3% off, and any other rounding before it draws that error afresh.
 _TOLERANCE[FP8] = 0.3
 
+# The size of a new adapter's output in a check, for inputs of size 1. A pretrained layer's own is about 1.
+_ADAPTER_GAIN = 0.3
+
 
 def speed_up(backbone: Backbone, compute: Compute, tokens: int, typical: int = 8192, start: int = 0) -> list[str]:
     """Turn on lean layers, fused attention and compilation for a job of `tokens` tokens, in passes of about `typical`.
@@ -76,9 +79,8 @@ def _sample(backbone: PackedBackbone, compute: Compute, tokens: int, start: int)
 def _make_lean(backbone: PackedBackbone, compute: Compute, start: int) -> LeanLayers:
     lean, tried = LeanLayers(backbone, compute.dtype), backbone.tried
     first = min(index for index, layer in enumerate(backbone.layers) if adapters_in(layer))
-    with _adapters_at_work(backbone):
-        sample = _sample(backbone, compute, 700 if compute.on_gpu else 64, max(start, first - 1))
-        tried["lean layers"] = try_path("lean layers", lean, "on", True, sample, compute.dtype)
+    sample = _sample(backbone, compute, 700 if compute.on_gpu else 64, max(start, first - 1))
+    tried["lean layers"] = try_path("lean layers", lean, "on", True, sample, compute.dtype)
     return lean
 
 
@@ -88,15 +90,19 @@ def multiplies_in_fp8(compute: Compute) -> bool:
 
 
 @contextmanager
-def _adapters_at_work(backbone: PackedBackbone) -> Iterator[None]:
-    """A new adapter adds zero, which a wrong path would get right. So each gets small random values for a while."""
-    idle = [up for each in adapters_in(backbone) if not (up := each.lora_B["default"].weight.data).any()]
-    for up in idle:
-        up.normal_(0, 0.01, generator=torch.Generator(up.device).manual_seed(0))
+def _adapters_at_work(module: torch.nn.Module) -> Iterator[None]:
+    """A new adapter adds zero, which a wrong path would get right. So each gets random values for a while.
+
+    They are written in place, so compiled layers and CUDA graphs read them too.
+    """
+    idle = {each: up for each in adapters_in(module) if not (up := each.lora_B["default"].weight.data).any()}
     try:
+        for each, up in idle.items():
+            size = each.scaling["default"] * each.lora_A["default"].weight.data.norm()
+            up.normal_(generator=torch.Generator(up.device).manual_seed(0)).mul_(_ADAPTER_GAIN / size)
         yield
     finally:
-        for up in idle:
+        for up in idle.values():
             up.zero_()
 
 
@@ -106,11 +112,12 @@ def _run_linears(linears: Sequence[Any], compute: Compute) -> list[Tensor]:
     found = []
     for linear in {each.frozen.weight.shape: each for each in linears}.values():
         rows = draw(77, linear.in_features).requires_grad_(linear.training)
-        with torch.set_grad_enabled(linear.training), compute.autocast(), _without_dropout(linear):
-            output = linear(rows)
-        found.append(output.detach())
-        if linear.training:
-            found += torch.autograd.grad(output, rows, draw(output.shape).to(output.dtype))
+        with _without_dropout(linear), _adapters_at_work(linear):
+            with torch.set_grad_enabled(linear.training), compute.autocast():
+                output = linear(rows)
+            found.append(output.detach())
+            if linear.training:
+                found += torch.autograd.grad(output, rows, draw(output.shape).to(output.dtype))
     return found
 
 
@@ -144,7 +151,7 @@ def _try_built(
     plain = getattr(backbone, attribute)
     if not try_path(name, backbone, attribute, build(), sample, rounding_of(backbone, compute)):
         return False
-    if not (backbone.training and any(each.p for each in backbone.modules() if isinstance(each, torch.nn.Dropout))):
+    if not (backbone.training and _dropout_rates(backbone)):
         return True
 
     def finite() -> list[Tensor]:
@@ -182,17 +189,23 @@ def compile_layer(apply_layer: Callable[..., Tensor], backend: Any = "inductor")
     return call
 
 
+def _dropout_rates(module: torch.nn.Module) -> dict[tuple[torch.nn.Module, str], float]:
+    """Those above 0, by owner and attribute. ModernBERT's and the decoders' attention holds its own as a number."""
+    places = ((each, "p" if isinstance(each, torch.nn.Dropout) else "attention_dropout") for each in module.modules())
+    return {place: rate for place in places if isinstance(rate := getattr(*place, None), float) and rate}
+
+
 @contextmanager
 def _without_dropout(module: torch.nn.Module) -> Iterator[None]:
-    """Two paths can be compared only without it: a compiled layer draws masks of its own."""
-    rates = {each: each.p for each in module.modules() if isinstance(each, torch.nn.Dropout)}
-    for each in rates:
-        each.p = 0.0
+    """Two paths can be compared only without it: each draws masks of its own."""
+    rates = _dropout_rates(module)
+    for owner, name in rates:
+        setattr(owner, name, 0.0)
     try:
         yield
     finally:
-        for each, rate in rates.items():
-            each.p = rate
+        for (owner, name), rate in rates.items():
+            setattr(owner, name, rate)
 
 
 def run_sample(
@@ -216,6 +229,7 @@ def run_sample(
     trained = [each for each in backbone.parameters() if each.requires_grad and training]
     with ExitStack() as undo:
         undo.callback(lambda: [each.grad.zero_() for each in trained if each.grad is not None])
+        undo.enter_context(_adapters_at_work(backbone))
         if not dropout:
             undo.enter_context(_without_dropout(backbone))
         with torch.set_grad_enabled(training), compute.autocast():

@@ -11,13 +11,15 @@ from finetune.data.prefixes import find_prefixes
 from finetune.fast.paths import rounding_of, run_sample, try_path
 from finetune.model.attention.sequences import Sequences
 from finetune.model.attention.tree import Tree
-from finetune.model.backbones.packed import Backbone, PackedBackbone
+from finetune.model.backbones.packed import Backbone, PackedBackbone, shares_much
 from finetune.runtime.device import Compute
 
 NAME = "shared prefixes"
 
 # A table that shares less of its tokens than this does not repay the check, or a second compilation.
 _REPAYS_SHARING = 0.1
+
+_SAMPLED_STEPS = 32
 
 
 def share_prefixes(
@@ -43,20 +45,31 @@ def share_prefixes(
     return [NAME]
 
 
+def tokens_to_capture(backbone: PackedBackbone, batcher: Batcher, rows: int, budget: int, tokens: int) -> int:
+    """The size of the largest CUDA graph, for steps of `rows` rows whose passes have up to `tokens` tokens.
+
+    A graph holds its memory for good. So where large passes run as trees, graphs are kept to the small ones.
+    """
+    if batcher.shared_cost is None or tokens <= backbone.launch_tokens:
+        return tokens
+    random, count = np.random.default_rng(0), len(batcher.costs)
+    steps = (random.choice(count, min(rows, count), replace=False) for _ in range(_SAMPLED_STEPS))
+    batches = (batcher.batch(part, "cpu") for step in steps for part in batcher.passes(step, budget))
+    as_trees = any(shares_much(batch) or len(batch.ids) > tokens for batch in batches)
+    return backbone.launch_tokens if as_trees else tokens
+
+
 def _agrees(backbone: PackedBackbone, compute: Compute, start: int) -> bool:
     layers = [min(start + 2, backbone.source.depth)]
     tokens, longest = (700, 200) if compute.on_gpu else (160, 48)
     sample = partial(run_sample, backbone, compute, tokens, start, layers, longest=longest)
     usual, backbone.call_stack = backbone.call_stack, partial(_alike, backbone, False)
-    # Attention dropout is no module, so `run_sample` leaves it on. Fused attention has none.
-    backbone.model.train(backbone.training and backbone.fused)
     try:
         return try_path(
             NAME, backbone, "call_stack", partial(_alike, backbone, True), sample, rounding_of(backbone, compute)
         )
     finally:
         backbone.call_stack = usual
-        backbone.model.train(backbone.training)
 
 
 def _alike(

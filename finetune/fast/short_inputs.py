@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from finetune.console import say
-from finetune.fast.graphs import bucket_size
-from finetune.fast.paths import run_sample, speed_up, try_path
+from finetune.data.batch import PackedBatch
+from finetune.fast.graphs import bucket_size, capturing, on_capture_stream
+from finetune.fast.paths import rounding_of, run_sample, speed_up, try_path
 from finetune.model.attention.sequences import Sequences
 from finetune.model.backbones.packed import Backbone, PackedBackbone
 from finetune.runtime.device import Compute
@@ -43,7 +44,7 @@ def agrees(stack: "ReplayedStack") -> bool:
     def samples() -> list[Tensor]:
         return [states for tokens in (300, 270, 20) for states in sample(tokens=tokens)]
 
-    return try_path(NAME, stack.backbone, "call_stack", stack, samples, stack.compute.dtype)
+    return try_path(NAME, stack.backbone, "call_stack", stack, samples, rounding_of(stack.backbone, stack.compute))
 
 
 class ReplayedStack:
@@ -59,14 +60,16 @@ class ReplayedStack:
         # After the texts comes the filler, and then sequences of no tokens.
         self.bounds = torch.zeros(MOST_SEQUENCES + 2, dtype=torch.int32, device=compute.device)
         if compute.on_gpu:
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(compute.device)
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def fits(self, batch: PackedBatch | Sequences) -> bool:
+        return sum(batch.lengths) <= LARGEST and len(batch.lengths) <= MOST_SEQUENCES and not torch.is_grad_enabled()
 
     def __call__(
         self, hidden: Tensor, positions: Tensor, sequences: Sequences, start: int, layers: Sequence[int]
     ) -> list[Tensor]:
         tokens, count, bucket = len(hidden), len(sequences.lengths), bucket_size(len(hidden))
-        fits = tokens <= LARGEST and count <= MOST_SEQUENCES and (start, list(layers)) == (0, self.layers)
-        if fits and not torch.is_grad_enabled():
+        if self.fits(sequences) and (start, list(layers)) == (0, self.layers):
             self.hidden[:tokens] = hidden
             self.hidden[tokens:bucket].zero_()
             self.positions[:tokens] = positions
@@ -100,14 +103,9 @@ class ReplayedStack:
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize(self.compute.device)
-        with torch.cuda.stream(self._stream):
+        with on_capture_stream(self.compute.device):
             forward()  # Whatever compiles or loads on first use must do so outside a capture.
-            self._stream.synchronize()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
+            torch.cuda.synchronize(self.compute.device)
+            with capturing(graph, self._pool):
                 forward()
-            finally:
-                graph.capture_end()
-        torch.cuda.synchronize(self.compute.device)
         return graph.replay

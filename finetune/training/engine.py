@@ -20,7 +20,7 @@ from finetune.data.batch import Batcher, PackedBatch, split_passes
 from finetune.errors import UserError
 from finetune.fast import stored_states
 from finetune.fast.paths import capture_graphs, speed_up, use_half_weights
-from finetune.fast.sharing import share_prefixes
+from finetune.fast.sharing import share_prefixes, tokens_to_capture
 from finetune.fast.stored_states import StoredStates
 from finetune.inference.passes import run_passes
 from finetune.model.backbones.packed import PackedBackbone
@@ -121,6 +121,8 @@ class Engine:
             fullest = int(np.sort(costs)[-settings.batch_size :].sum())
             longest = min(int(costs.max()), self.source.position_limit or int(costs.max()))
             tokens = min(fullest, max(self.gradients.budget, int(costs.max())))
+            rows = -(-settings.batch_size // self.processes.count)
+            tokens = tokens_to_capture(backbone, self.batcher, rows, self.gradients.budget, tokens)
             sequences = min(tokens, texts * (int(costs.max() - 1) // longest + 1))
             if max(layers) > start and capture_graphs(
                 backbone, self.compute, start, layers, (tokens, sequences, longest)

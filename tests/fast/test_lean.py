@@ -139,6 +139,30 @@ def test_a_wrong_path_is_caught_though_a_new_adapter_adds_nothing(engine, monkey
     assert "Not using lean layers: its results differ" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("alpha", [1, 64])
+def test_every_later_check_sees_a_path_that_loses_a_new_adapter(engine, monkeypatch, alpha):
+    made = engine("adapter=lora", f"adapter.alpha={alpha}", "train.precision=bf16", family="qwen3")
+    model, right = made.regressor.backbone, products._frozen_product
+
+    def without_adapter(*inputs):
+        with monkeypatch.context() as patch:
+            patch.setattr(products, "_frozen_product", lambda *given: right(*given[:4], None, None, *given[6:]))
+            return model.apply_layer(*inputs)
+
+    check = partial(sample, model, made.compute)
+    assert made.fast_paths == ["lean layers"]
+    assert not paths.try_path("this path", model, "call_layer", without_adapter, check, torch.bfloat16)
+    assert not any(each.lora_B["default"].weight.any() for each in adapters_in(model))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "modernbert"])
+@pytest.mark.parametrize(("adapter", "path"), [("lora", "lean layers"), ("none", "half-precision weights")])
+def test_attention_dropout_fails_no_check_and_stays_on(engine, family, adapter, path):
+    made = engine(f"adapter={adapter}", "model.dropout=0.1", "train.precision=bf16", family=family)
+    assert made.fast_paths == [path]
+    assert {getattr(each, "attention_dropout", 0.1) for each in made.regressor.backbone.modules()} == {0.1}
+
+
 def test_a_card_that_cannot_multiply_in_8_bits_restores_the_weights(engine, monkeypatch, capsys):
     monkeypatch.setattr(paths, "multiplies_in_fp8", lambda compute: True)
     monkeypatch.setattr(torch, "_scaled_mm", None)
@@ -168,12 +192,11 @@ def test_a_layer_traces_as_one_graph_that_keeps_no_weight(engine, traceable_atte
 
     model.fused = True
     samples = [partial(run_sample, model, compute, tokens, 1, [2], longest=25) for tokens in (45, 23)]
-    with paths._adapters_at_work(model):
-        expected = [each() for each in samples]
-        backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
-        model.call_layer = paths.compile_layer(model.apply_layer, backend)
-        model.enable_checkpointing()
-        assert all(worst_error(each(), plain) < 0.1 for each, plain in zip(samples, expected, strict=True))
+    expected = [each() for each in samples]
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    model.call_layer = paths.compile_layer(model.apply_layer, backend)
+    model.enable_checkpointing()
+    assert all(worst_error(each(), plain) < 0.1 for each, plain in zip(samples, expected, strict=True))
     torch._dynamo.reset()
     forward, _ = graphs  # One for each token count would be more. The second is the backward pass.
     kept = [each.meta["val"] for each in forward.graph.output_node().args[0] if each.op != "placeholder"]

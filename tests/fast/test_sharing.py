@@ -7,8 +7,9 @@ import torch
 from finetune.config.data import Data
 from finetune.config.probes import Embed
 from finetune.data.batch import Batcher
+from finetune.fast.graphs import GraphedStack
 from finetune.fast.paths import compile_layer, speed_up, worst_error
-from finetune.fast.sharing import NAME, share_prefixes
+from finetune.fast.sharing import NAME, share_prefixes, tokens_to_capture
 from finetune.inference.predictor import PredictOptions
 from finetune.model.attention import sequences, standard
 from finetune.model.backbones.load import load_backbone
@@ -140,15 +141,41 @@ def test_dropout_stays_on_and_draws_one_mask_for_a_prefix(backbone):
     assert not torch.allclose(first[0][:13], second[0][:13])
 
 
-@pytest.mark.parametrize(("largest", "width", "replays"), [(4096, 32, True), (64, 32, False), (4096, 10**5, False)])
-def test_only_a_small_pass_that_fits_prefers_a_graph(backbone, largest, width, replays):
+@pytest.mark.parametrize(
+    ("largest", "width", "rows", "gradients", "replays"),
+    [
+        (4096, 32, range(10), True, True),
+        (4096, 32, range(10), False, False),
+        (64, 32, range(10), True, False),
+        (4096, 10**5, range(10), True, False),
+        (4096, 10**5, [0, 1, *[9] * 40], True, True),
+    ],
+)
+def test_a_pass_that_fits_prefers_a_graph_if_it_is_small_or_shares_little(
+    backbone, monkeypatch, largest, width, rows, gradients, replays
+):
+    model, _ = prepare(backbone("llama"))
+    table, calls = graded(), []
+    table.loc[9, "text"] = "a clear essay"  # Too short to share.
+    batcher = Batcher(model.source.encode(table, Data(text=["text"]), 60))
+    plain_and_shared(model, batcher)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(GraphedStack, "__call__", lambda self, *inputs: calls.append(1) or model.stack(*inputs))
+    model.call_stack, model.source.width = GraphedStack(model, CPU, 0, [3], largest, 64, 64), width
+    batch = batcher.batch(np.array(rows), "cpu")
+    with torch.set_grad_enabled(gradients):
+        model(batch, [3])
+    assert batch.prefixes and bool(calls) == replays
+
+
+def test_graphs_leave_the_memory_to_large_passes_that_run_as_trees(backbone):
     model, batcher = prepare(backbone("llama"))
-    _, shared = plain_and_shared(model, batcher)
-    calls = []
-    model.call_stack = lambda *inputs: calls.append(1) or model.stack(*inputs)
-    model.call_stack.largest, model.source.width = largest, width
-    model(shared, [3])
-    assert bool(calls) == replays
+    assert tokens_to_capture(model, batcher, 8, 400, 400) == 400
+    plain_and_shared(model, batcher)
+    assert tokens_to_capture(model, batcher, 8, 400, 400) == 400
+    model.source.width = 10**5
+    assert tokens_to_capture(model, batcher, 8, 400, 400) == model.launch_tokens == 40
+    assert tokens_to_capture(model, batcher, 1, 400, 400) == 400  # A text alone shares nothing.
 
 
 @pytest.mark.cuda

@@ -1,9 +1,13 @@
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 import torch
 
 import finetune
-from finetune.fast import short_inputs
+from finetune.config.data import Data
+from finetune.data.batch import Batcher
+from finetune.fast import graphs, short_inputs
 from finetune.fast.short_inputs import LARGEST, NAME, ReplayedStack, agrees
 from finetune.model.attention.sequences import Sequences
 from finetune.model.backbones.load import load_backbone
@@ -58,6 +62,37 @@ def test_a_later_capture_that_fails_leaves_the_plain_path(replayed, monkeypatch)
     stack.backbone.call_stack, stack.backbone.tried[NAME] = stack, True
     monkeypatch.setattr(ReplayedStack, "capture", lambda self, forward: 1 / 0)
     torch.testing.assert_close(stack.backbone(batch, [1, 3]), expected)
+
+
+@torch.no_grad()
+def test_short_texts_that_share_a_template_are_replayed(replayed):
+    stack, table = replayed("mistral"), tiny.table(3)
+    table["text"] = " ".join(tiny.PLAIN) + " " + table["text"]
+    batcher = Batcher(stack.backbone.source.encode(table, Data(text=["text"]), 60))
+    batcher.shared_cost, stack.backbone.call_stack = 0.1, stack
+    stack.backbone(batch := batcher.batch(np.arange(3), "cpu"), [1, 3])
+    assert batch.prefixes and stack.replays
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_check_allows_for_8_bit_products(replayed, monkeypatch, fp8):
+    stack, call = replayed("bert"), ReplayedStack.__call__
+    monkeypatch.setattr(ReplayedStack, "__call__", lambda *given: [1.2 * each for each in call(*given)])
+    stack.backbone.tried["fp8 products"] = fp8
+    assert agrees(stack) == fp8
+
+
+def test_all_models_capture_on_one_stream_after_a_warm_up(backbone, monkeypatch, request):
+    stacks = [ReplayedStack(load_backbone(BackboneSource(backbone())), CPU, [3]) for _ in range(2)]
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    request.addfinalizer(graphs._capture_stream.cache_clear)
+    graphs._capture_stream.cache_clear()
+    for stack in stacks:
+        stack._pool = None
+        stack.capture(cuda.forward)
+    steps = [name.rpartition(".")[2] for name, _, _ in cuda.mock_calls if "forward" in name or "capture" in name]
+    assert steps == ["forward", "capture_begin", "forward", "capture_end"] * 2
+    assert cuda.Stream.call_count == 1
 
 
 @pytest.mark.cuda

@@ -15,6 +15,13 @@ from finetune.model.backbones.source import BackboneSource
 
 # Outside a CUDA graph, Python takes about as long to launch a layer as an H100 takes for this many tokens x width.
 _LAUNCH_COST = {"compiled": 2e6, "plain": 4e6}
+# A tree's look-ups and launches cost about a fifth of a graph's pass. This is an estimate.
+_MOST_NODES = 0.8
+
+
+def shares_much(batch: PackedBatch) -> bool:
+    """Whether reading its prefixes once saves enough tokens to do without a CUDA graph."""
+    return batch.prefixes is not None and len(batch.prefixes.token_of) <= _MOST_NODES * len(batch.ids)
 
 
 class Backbone(nn.Module):
@@ -55,7 +62,7 @@ class Stored(NamedTuple):
 class PackedBackbone(Backbone):
     """A family supplies `embed` and, if its layers read more than the states, `shared` and `apply_layer`.
 
-    The fast paths replace `fused`, `call_layer` and `call_stack`.
+    The fast paths replace `fused`, `call_layer` and `call_stack`. A stack of CUDA graphs also has `fits(batch)`.
     """
 
     def __init__(self, model: Any, source: BackboneSource) -> None:
@@ -139,12 +146,16 @@ class PackedBackbone(Backbone):
         sequences = Sequences(batch.bounds, batch.lengths, self.fused)
         return (self.call_stack or self.stack)(hidden, batch.positions, sequences, start, layers)
 
+    @property
+    def launch_tokens(self) -> int:
+        """Outside a CUDA graph, a pass of up to this many tokens spends longer on launches than on its tokens."""
+        return int(_LAUNCH_COST["plain" if self.call_layer == self.apply_layer else "compiled"] / self.source.width)
+
     def _graph_is_quicker(self, batch: PackedBatch) -> bool:
-        """A graph cannot share prefixes, but a small pass spends longer on launches than on all of its tokens."""
-        launches = _LAUNCH_COST["plain" if self.call_layer == self.apply_layer else "compiled"] / self.source.width
+        """A graph cannot share prefixes, which matters only to a large pass that shares much."""
         # A pass that was formed around its prefixes may be too large for the graphs, and for memory, without them.
-        largest = getattr(self.call_stack, "largest", 0)
-        return torch.is_grad_enabled() and len(batch.ids) <= min(launches, largest)
+        fits = getattr(self.call_stack, "fits", None)
+        return bool(fits and fits(batch)) and (len(batch.ids) <= self.launch_tokens or not shares_much(batch))
 
 
 class Bert(PackedBackbone):
