@@ -4,6 +4,7 @@ A process claims a shard by locking a file, which the system releases if the pro
 its output's note names this run, these settings and the input as it is now.
 """
 
+import errno
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from finetune.inference.output_file import OutputFile
 from finetune.inference.overlap import overlap
 from finetune.inference.pace import Pace, size_of
 from finetune.inference.predictor import input_settings
+from finetune.inference.residents import LoadError
 from finetune.inference.shards import Input, output_paths
 from finetune.inference.stages import Stages
 from finetune.runs.files import digest, file_fingerprint, writing
@@ -55,6 +57,10 @@ class Shard:
                 return origin["status"] == self._status() or origin["input"] == file_fingerprint(self.source)
         return False
 
+    @property
+    def has_output(self) -> bool:
+        return is_path(str(self.output.note)) and self.output.path.is_file()
+
     def _status(self) -> list[int]:
         """While this stays the same, the input need not be read. No program can set the change time back."""
         status = self.source.stat()
@@ -82,6 +88,10 @@ class Shard:
         self._origin = {"job": self._job, "status": self._status(), "input": file_fingerprint(self.source)}
 
     def fail(self, error: Exception) -> None:
+        """Note this shard's fault. One that every other shard would meet too is raised."""
+        full = getattr(error.__cause__ or error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if full or isinstance(error, LoadError):
+            raise error
         message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         self.error = self.error or (message if str(self.source) in message else f"{self.source}: {message}")
 
@@ -95,12 +105,16 @@ class Shard:
             if self.error or not sizes:
                 raise _NoOutput
 
-        with suppress(_NoOutput), self.output.replacing(self._origin) as temporary:
-            writer_for(temporary)(counted(), temporary)
+        try:
+            with writing(self.output.path):
+                with suppress(_NoOutput), self.output.replacing(self._origin) as temporary:
+                    writer_for(temporary)(counted(), temporary)
+                if not (self.error or sizes) and self.output.origin() is not None:
+                    self.output.path.unlink()  # Predictions of rows that are no longer there.
+        except Exception as error:  # A kept column can make a format's library fail in any way.
+            self.fail(error)
         if not self.error:
             self.rows = sum(sizes)
-            if not sizes and self.output.origin() is not None:  # Predictions of rows that are no longer there.
-                self.output.path.unlink()
 
 
 class _NoOutput(Exception):
@@ -152,7 +166,11 @@ class _Worker:
         while waiting:
             held = []
             for shard in waiting:
-                claimed = shard.claim()
+                try:
+                    claimed = shard.claim()
+                except UserError as error:
+                    shard.fail(error)
+                    claimed = False
                 if claimed and not shard.finished:
                     yield from self._chunks(shard)
                     continue
@@ -160,7 +178,7 @@ class _Worker:
                     self._pace.settle(shard.size, ours=False)
                 if claimed:
                     shard.release()
-                else:
+                elif not shard.error:
                     held.append(shard)
             if waiting := held:
                 time.sleep(_WAIT_SECONDS)
@@ -212,7 +230,7 @@ def _report(shards: list[Shard], folder: Path) -> None:
     say(" ".join(facts), every_process=True)
     if failed:
         stale = " Its output is from an earlier command."
-        lines = [f"  {each.error}{stale * each.output.note.exists()}" for each in failed[:_MOST_LISTED]]
+        lines = [f"  {each.error}{stale * each.has_output}" for each in failed[:_MOST_LISTED]]
         lines += [f"  ... and {len(failed) - _MOST_LISTED:,} more."] * (len(failed) > _MOST_LISTED)
         raise UserError(
             f"{len(failed):,} of {len(shards):,} shards could not be scored. Fix them, and run the same command "

@@ -1,8 +1,8 @@
 """The models that stay in memory between calls: all of a run's, or as many as fit."""
 
 import gc
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import RLock
 from typing import TYPE_CHECKING, TypeVar
@@ -23,6 +23,18 @@ T = TypeVar("T")
 # Left free for a pass and for the rows in flight.
 _WORKING_BYTES = 2 << 30
 _GROUPS = Path("/sys/fs/cgroup")
+
+
+class LoadError(UserError):
+    """A model cannot be loaded, whichever rows it is wanted for."""
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise LoadError(str(error)) from error
 
 
 class Residents:
@@ -48,12 +60,19 @@ class Residents:
                 self._evict(key)
             return work()
 
-    def admit(self, key: Hashable, source: "BackboneSource", compute: "Compute", unload: Callable[[], object]) -> None:
+    def admit(
+        self,
+        key: Hashable,
+        source: "BackboneSource",
+        compute: "Compute",
+        unload: Callable[[], object],
+        adapter: str = "none",
+    ) -> None:
         """Make room for a model that is about to be used. `unload` is called if it has to make way in its turn."""
         if self._held.pop(key, None) is None:
             others = [each for each, (device, _) in self._held.items() if device == compute.device]
             # Models are used in a cycle, so the one that was used last is the one that is needed latest.
-            while others and not (self.several and _fits(source, compute)):
+            while others and not (self.several and _fits(source, compute, adapter)):
                 self._evict(others.pop())
         self._held[key] = compute.device, unload
 
@@ -67,9 +86,11 @@ class Residents:
             gc.collect()
 
 
-def _fits(source: "BackboneSource", compute: "Compute") -> bool:
-    weights = sum(each.numel() for each in source.skeleton.parameters()) * compute.dtype.itemsize
-    # Embeddings stay in float32, and a file's weights may be held twice while they are converted.
+def _fits(source: "BackboneSource", compute: "Compute", adapter: str) -> bool:
+    from finetune.model.weight_sizes import weight_bytes
+
+    weights = weight_bytes(source, compute.dtype, adapter, frozen=True)
+    # Some of a file's weights are held twice while they are converted.
     return free_bytes(compute.device) >= 1.5 * weights + _WORKING_BYTES
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from finetune.config.outputs import PredictConfig
 from finetune.console import say
+from finetune.inference.kept_types import KeptTypes
 from finetune.inference.predictor import PredictOptions, predictor_for
 from finetune.inference.scoring import Chunk, Scoring
 from finetune.runs.run import Run
@@ -25,7 +26,11 @@ class Stages:
 
     def read(self, source: Any, *, whole: bool = False) -> Iterator[Chunk]:
         """With `whole`, and where the models take turns in memory, chunks are not cut into parts."""
-        for chunk in self.scoring.read(source):
+        config = self.scoring.config
+        # A shard's output has the shard's own format.
+        parquet = str(source if config.into_folder else config.output).lower().endswith(".parquet")
+        kept = KeptTypes(self.scoring, (source if isinstance(source, list) else [source]) if parquet else [])
+        for chunk in map(kept.apply, self.scoring.read(source)):
             if chunk.numbered and self.scoring.data.id and not self._told:
                 say(f'{source_name(source)} has no column "{self.scoring.data.id}", so its rows are numbered from 0.')
                 self._told = True

@@ -20,6 +20,7 @@ from finetune.fast.sharing import share_prefixes
 from finetune.fast.short_inputs import LARGEST, replay_short_inputs
 from finetune.inference.passes import computes_for, spread_passes
 from finetune.inference.predictor import Pending, PredictOptions, Predictor
+from finetune.inference.residents import loading
 from finetune.model.regressor import Regressor, make_batcher, new_head, stored_source
 from finetune.runs.files import fold_of, reading
 from finetune.runs.identity import start_run
@@ -111,12 +112,13 @@ class FineTunedPredictor(Predictor):
                 replay_short_inputs(regressor.backbone, compute, regressor.head.layers)
         return regressor
 
+    @loading()
     def _load(self, name: str, index: int) -> _Loaded:
         compute, folder = self._computes[index], self._run.path / name
         key = (self._base or name, index)
         # Nothing that is handed over may lead back here, or the weights would outlive this predictor.
         unload = partial(self._loaded.pop, key, None)
-        self._options.residents.admit((id(self._loaded), key), self._source, compute, unload)
+        self._options.residents.admit((id(self._loaded), key), self._source, compute, unload, self._config.adapter.kind)
         if key not in self._loaded:
             source, trust_code = stored_source(folder, self._base), self._options.trust_code
             regressor = Regressor(self._config, source, compute, self._run.task, training=False, trust_code=trust_code)

@@ -4,16 +4,13 @@ from bisect import bisect_right
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from finetune.config.training import TrainConfig
 from finetune.model.adapters import adaptable_layers, target_modules
-from finetune.model.backbones.load import WeightTypes
 from finetune.model.backbones.packed import Backbone
 from finetune.model.backbones.source import BackboneSource
+from finetune.model.weight_sizes import layer_linears, weight_bytes
 
-# nf4 has a float32 scale for each 64 weights.
-_QUANTISED_BYTES = {"qlora": 0.5 + 4 / 64, "fp8": 1.0}
 # What plain attention keeps for each pair of tokens in each head: scores, probabilities and masks.
 _BYTES_A_SCORE = 7
 # The rest of a card goes to CUDA itself and to fragmentation.
@@ -32,28 +29,13 @@ class Footprint:
         self._config, self._source, self._kind = config, source, kind
         self._dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
         layers = adaptable_layers(source.skeleton, source)
-        self._linears = {each for layer in layers for each in layer.modules() if isinstance(each, nn.Linear | Conv1D)}
         # A layer keeps about what goes into and comes out of each product, and its norms' inputs in float32.
-        products = sum(sum(each.weight.shape) for each in self._linears) / len(layers)
+        products = sum(sum(each.weight.shape) for each in layer_linears(source)) / len(layers)
         parts = dict(layers[0].named_modules())
         normed = [parts.get(name.replace("_norm", "_proj")) for name in parts if name.endswith(("q_norm", "k_norm"))]
         in_heads = sum(each.out_features for each in normed if isinstance(each, nn.Linear))
         self._layer = products * self._dtype.itemsize + 4 * (2 * source.width + in_heads)
-        self.held = self._weights() + self._trained(words)
-
-    def _weights(self) -> float:
-        kind = self._kind
-        types = WeightTypes(self._source, self._dtype, kind != "none", kind)
-        quantised = _QUANTISED_BYTES.get(kind)
-        sizes = {
-            weight: quantised
-            if quantised and module in self._linears and weight.dim() > 1
-            else types.of(module).itemsize
-            for module in self._source.skeleton.modules()
-            for weight in module.parameters(recurse=False)
-        }
-        restored = max(each.weight.numel() for each in self._linears) * 2 * self._dtype.itemsize if quantised else 0
-        return sum(weight.numel() * size for weight, size in sizes.items()) + restored
+        self.held = weight_bytes(source, self._dtype, kind, frozen=kind != "none") + self._trained(words)
 
     def _trained(self, words: int) -> float:
         """What training adds: a gradient, AdamW's two averages, and the copies that some techniques keep."""

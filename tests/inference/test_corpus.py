@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import subprocess
@@ -6,8 +7,10 @@ import threading
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from filelock import FileLock
+from pyarrow import parquet
 
 import finetune
 from finetune import cli
@@ -86,6 +89,69 @@ def test_bad_shards_are_reported_at_the_end_and_lose_no_other(folds, capsys):
     pd.testing.assert_frame_equal(pd.read_parquet(f"out/{NAMES[2]}"), labels)
     Path("out", NAMES[2]).unlink()
     assert_scored(folds(), ROWS[12:])
+
+
+def test_a_shard_that_cannot_be_written_loses_no_other(folds):
+    Path("in/a").mkdir()
+    shutil.copy(f"in/{NAMES[0]}", "in/a")
+    Path("out", NAMES[1]).mkdir(parents=True)
+    Path("out/a").write_text("in the way")
+    with pytest.raises(UserError, match=r"(?s)2 of 7 shards.*Cannot write out/a.*out/part-1") as raised:
+        finetune.predict(folds(), "in", output="out/")
+    assert "earlier command" not in str(raised.value)
+    Path("out/a").unlink()
+    assert_scored(folds(), ROWS.drop(range(4, 8)))
+
+
+def test_a_full_disk_or_a_damaged_model_is_no_shards_fault(folds, monkeypatch):
+    def full(frames, path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    weights = shutil.copytree(folds(), Path("run")) / "fold-1/backbone/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:100])
+    with pytest.raises(UserError, match="fold-1") as raised:
+        finetune.predict("run", "in", output="out/")
+    assert "shards" not in str(raised.value)
+    monkeypatch.setattr(corpus, "writer_for", lambda path: full)
+    with pytest.raises(UserError, match=r"^The disk is full"):
+        finetune.predict(folds(), "in", output="out/")
+
+
+def kept_in_parquet(*columns):
+    for name, cells in zip(NAMES, columns, strict=False):
+        parquet.write_table(pa.table({"id": [name], "text": ["clear"], "k": cells}), name)
+    return NAMES[: len(columns)]
+
+
+@pytest.mark.parametrize("columns", [([1], [1.5]), ([None], [2], [None]), ([None], [[]], [["a"]])])
+def test_kept_columns_get_a_type_that_holds_every_input(folds, columns):
+    out = finetune.predict(folds(), kept_in_parquet(*columns), output="all.parquet", keep=["k"])
+    assert parquet.read_table(out)["k"].to_pylist() == [cell for (cell,) in columns]
+
+
+def test_a_shards_empty_column_and_a_frames_late_values_keep_their_types(folds):
+    finetune.predict(folds(), kept_in_parquet([None]), output="out/", keep=["k"])
+    assert parquet.read_schema(f"out/{NAMES[0]}").field("k").type == pa.null()
+    cells = [None, None, None, 1, 2, 3, 1.5]
+    out = finetune.predict(folds(), ROWS[:7].assign(k=pd.Series(cells, dtype=object)), output="a.parquet", keep=["k"])
+    assert parquet.read_table(out)["k"].to_pylist() == cells
+
+
+def test_a_kept_field_may_be_missing_from_the_first_record(folds):
+    Path("a.jsonl").write_text('{"id": "a", "text": "clear"}\n{"id": "b", "text": "dull", "k": 5}\n')
+    out = finetune.predict(folds(), "a.jsonl", output="all.parquet", keep=["k"])
+    assert parquet.read_table(out)["k"].to_pylist()[1] == "5"
+
+
+def test_kept_columns_that_no_type_holds_are_refused(folds, loads):
+    run = folds()
+    ROWS.assign(k="a").to_csv("text.csv", index=False)
+    loads.clear()
+    with pytest.raises(UserError, match=r'"k" holds large_string in text\.csv but int64 in part-0'):
+        finetune.predict(run, [*kept_in_parquet([1]), "text.csv"], output="all.parquet", keep=["k"])
+    assert not loads
+    with pytest.raises(UserError, match=r'"k" holds double in part-1\.parquet, which would change a value'):
+        finetune.predict(run, kept_in_parquet([2**60 + 1], [1.5]), output="all.parquet", keep=["k"])
 
 
 def test_outputs_take_their_inputs_names(folds):

@@ -9,13 +9,16 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.json
 import pytest
+import torch
 from pyarrow import parquet
 
 import finetune
 from finetune.errors import UserError
 from finetune.inference import residents, stages
 from finetune.inference.predictor import PredictOptions, predictor_for
+from finetune.model.backbones.source import BackboneSource
 from finetune.runs.files import read_json, write_json
+from finetune.runtime.device import Compute
 from finetune.training import fine_tuned
 from tests import tiny
 
@@ -50,6 +53,17 @@ def test_models_that_do_not_all_fit_take_turns(folds, loads, monkeypatch, capsys
         assert_submission(run.predict(TEST), run)
         assert len(run._predictor._loaded) == 1
     assert len(loads) == 4 and capsys.readouterr().out.count("take turns") == 1
+
+
+@pytest.mark.parametrize(("adapter", "stay"), [("lora", False), ("fp8", True), ("qlora", True)])
+def test_a_quantised_model_needs_only_the_room_that_it_takes(backbone, monkeypatch, adapter, stay):
+    source, compute = BackboneSource(backbone("llama")), Compute("fp32", device=torch.device("cpu"))
+    whole = 4 * sum(each.numel() for each in source.skeleton.parameters())
+    monkeypatch.setattr(residents, "free_bytes", lambda device: residents._WORKING_BYTES + 1.2 * whole)
+    held = residents.Residents()
+    for key in range(2):
+        held.admit(key, source, compute, lambda: None, adapter)
+    assert held.crowded != stay
 
 
 def test_a_gpu_that_runs_out_of_memory_goes_on_with_one_model(folds, monkeypatch):
