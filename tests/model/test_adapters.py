@@ -1,4 +1,5 @@
 import logging
+import shutil
 
 import numpy as np
 import peft
@@ -45,6 +46,15 @@ def test_an_fp8_run_reloads_and_peft_opens_its_adapter_over_the_original_base(tr
     with theirs.disable_adapter():
         unadapted = theirs(input_ids=batch.ids[None]).last_hidden_state[0]
     assert (found - expected).norm() < min(0.1 * expected.norm(), (found - unadapted).norm())
+
+
+def test_an_fp8_runs_bundle_predicts_without_the_run_or_its_base(trained, backbone, tmp_path):
+    test, base = tiny.table(5, seed=1), shutil.copytree(backbone("qwen2"), tmp_path / "base")
+    run = trained("adapter=fp8", "train.lr=1e-2", f"model.backbone={base}", test=test, train=tiny.table(16))
+    expected, bundle = run.submission["score"], finetune.export(run, out=tmp_path / "bundle")
+    for folder in (base, run.path):
+        shutil.rmtree(folder)
+    np.testing.assert_allclose(finetune.load(bundle).predict(test)["score"], expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("make", [lambda: torch.nn.Linear(24, 10), lambda: Conv1D(10, 24)])

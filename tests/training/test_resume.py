@@ -76,6 +76,15 @@ def test_the_loss_scale_follows_the_precision_of_the_card_that_resumes(settings,
     assert (load_file(path)["loss_scale"] > 1000) == (after == "fp16")
 
 
+def test_a_resume_in_bf16_restores_the_half_precision_weights(settings):
+    calm, stopped = (settings("train.precision=bf16", "train.lr=1e-2") for _ in range(2))
+    for _ in range(2):
+        assert stop_after_a_step(stopped).exists()
+    for config in (calm, stopped):
+        assert train(config).metrics["models"]["fold-0"]["fast_paths"] == ["half-precision weights"]
+    assert oof(stopped) == oof(calm)
+
+
 def test_a_stop_is_saved_though_the_reader_of_the_output_has_gone(settings, monkeypatch):
     def broken(*arguments, **options):
         raise BrokenPipeError
