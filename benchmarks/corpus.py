@@ -1,7 +1,7 @@
 """How long `finetune predict` takes on generated essays, and a loaded run on one short text.
 
-    python -m benchmarks.corpus --shape deberta-v3-base --rows 90000 --jobs command,short
-    python -m benchmarks.corpus --shape minilm --tokenizer sentence-transformers/all-MiniLM-L6-v2 --jobs overlap
+    scripts/bench corpus --shape deberta-v3-base --rows 90000 --jobs command,short
+    scripts/bench corpus --shape minilm --tokenizer sentence-transformers/all-MiniLM-L6-v2 --jobs overlap
 
 `overlap` needs no GPU. It times the four stages apart, and then together, with a model that only waits.
 """

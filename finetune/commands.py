@@ -51,7 +51,7 @@ COMMANDS = {
         Command(
             "refit",
             "Train a finished run's settings once on all rows, or distil the run into a small model",
-            "refit:RefitConfig",
+            "refitting:RefitConfig",
             "training.refit:refit",
             ("run=runs/base out=runs/final", "run=runs/blend model=minilm pseudo.pool=new.csv out=runs/small"),
             {name: name for name in ("model", "adapter", "pooling", "loss", "tracking")},

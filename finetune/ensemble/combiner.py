@@ -12,6 +12,7 @@ from finetune.config.ensemble import Features
 from finetune.ensemble.features import compute_features
 from finetune.errors import UserError
 from finetune.inference.predictor import Pending, PredictOptions, Predictor, predictor_for
+from finetune.inference.residents import loading
 from finetune.runs.files import FINAL, read_json, write_json
 from finetune.runs.run import Run
 from finetune.tasks import Task
@@ -142,11 +143,13 @@ class EnsemblePredictor(Predictor):
             pending = predictor.prepare(rows, [model] if model else None)
         return lambda: pending()[:, places]
 
+    @loading()
     def _combiner(self, model: str) -> Combiner:
         if model not in self._combiners:
             self._combiners[model] = Combiner.load(self.run.path / model)
         return self._combiners[model]
 
+    @loading()
     def _member(self, index: int) -> tuple[Run, Predictor]:
         if index not in self._members:
             member = self.run.source("members", index)

@@ -19,6 +19,7 @@ from finetune.errors import UserError
 from finetune.fast.paths import speed_up
 from finetune.fast.sharing import share_prefixes
 from finetune.inference.passes import computes_for, spread_passes
+from finetune.inference.residents import loading
 from finetune.model.backbones.load import load_backbone
 from finetune.model.backbones.packed import Backbone
 from finetune.model.backbones.source import BackboneSource, resolve_layers
@@ -71,7 +72,8 @@ class Embedder:
 
         def load(index: int, tokens: int) -> Callable[[PackedBatch], Tensor]:
             if index not in self._backbones:
-                self._backbones[index] = load_backbone(self.source, compute=self._computes[index], frozen=True)
+                with loading():
+                    self._backbones[index] = load_backbone(self.source, compute=self._computes[index], frozen=True)
             speed_up(self._backbones[index], self._computes[index], tokens)
             share_prefixes(self._backbones[index], batcher, self._computes[index], self.layers)
             return partial(pool, self._backbones[index])

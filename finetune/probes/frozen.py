@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from finetune.config.parse import parse
 from finetune.config.probes import ProbeConfig
 from finetune.inference.predictor import Pending, PredictOptions, Predictor
+from finetune.inference.residents import loading
 from finetune.probes.spans import span_offsets
 from finetune.probes.stored_heads import Arrays, Inputs, apply_head, chances
 from finetune.runs.files import reading
@@ -73,6 +74,7 @@ class ProbePredictor(Predictor):
         alone = self.run.task.compares and not inputs.turning
         return scores / head["temperature"] if alone else chances(scores, head["temperature"])
 
+    @loading()
     def _head(self, model: str) -> Arrays:
         if model in self._heads:
             return self._heads[model]
@@ -84,6 +86,7 @@ class ProbePredictor(Predictor):
         return arrays
 
     @cached_property
+    @loading()
     def _embedders(self) -> "list[Embedder]":
         from finetune.probes.embedder import Embedder
 

@@ -9,7 +9,7 @@ from finetune.commands import find_command
 from finetune.config.data import TASK_DEFAULTS, CrossValidation, Data, listed
 from finetune.config.parse import parse, to_dict
 from finetune.config.probes import Backbones, ProbeConfig
-from finetune.config.refit import RefitConfig
+from finetune.config.refitting import RefitConfig
 from finetune.config.rules import check_rules
 from finetune.config.training import Infer, Loss, Model, Pseudo, TrainConfig
 from finetune.console import say
