@@ -1,7 +1,7 @@
 """How well and how fast a run's ONNX exports score a labelled table on this CPU, beside sentence-transformers.
 
-    python -m benchmarks.exports runs/stsb dev.csv --work /tmp/exports --prepare   # Export, and score every row.
-    python -m benchmarks.exports runs/stsb dev.csv --work /tmp/exports --rows 500  # Time them.
+    scripts/bench exports runs/stsb dev.csv --work exports --prepare   # Export, and score every row.
+    scripts/bench exports runs/stsb dev.csv --work exports --rows 500  # Time them.
 
 The run has one model that reads a pair of texts. Times include tokenising.
 """
