@@ -30,7 +30,7 @@ def compose(
     choices, settings, resets, references = _read(command, arguments, values or {}, config_dirs)
     defaults = to_dict(cls())
     tree = to_dict(cls())
-    given = {".".join(key) for key in settings}
+    given = {".".join(key) for key in settings} | choices.keys()
     if command.groups or choices:  # The other commands work where Hydra is not installed.
         from finetune.compose.groups import load_layers
 

@@ -260,6 +260,8 @@ class Run:
         if (oof := self.oof) is not None:
             return oof
         self.require_complete()
+        if not self.exported and (name := self.metrics.get("inherited_from")):
+            raise UserError(f"{self} is a refit, so it has no out-of-fold predictions of its own. Use {name}.")
         if not self.exported and not any(name.startswith("fold-") for name in self.model_names):
             raise UserError(f"{self} has no folds, so no out-of-fold predictions. Make it with cv.folds of 2 or more.")
         raise UserError(self._lacks("oof.csv"))

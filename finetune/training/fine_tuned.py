@@ -166,6 +166,6 @@ def rescore(config: RescoreConfig) -> Run:
                 collect(run, models, seconds=time.monotonic() - began)
     if processes.is_main:
         show_results(run)
-        if source.metrics["cv"] is not None:
+        if source.metrics["cv"] is not None and not source.metrics.get("inherited"):
             say(f"{source} itself scores {source.metrics['cv']:,.4f}.")
     return run
