@@ -35,7 +35,7 @@ class _Switch:
         self._on = False
 
     def _add(self, module: nn.Module, forward: Callable[..., Tensor], **attributes: object) -> None:
-        self._swaps.append((module, type(module), _with_forward(type(module), forward)))
+        self._swaps.append((module, type(module), _with_forward(type(module), forward)))  # type: ignore[arg-type]
         vars(module).update(attributes)
 
     @property

@@ -58,9 +58,9 @@ class Ancestor:
             self._views.append((np.where(same, their_keys[where], self._tables.keys), None, None))
         if prints:
             their_items = items_of(their_rows, theirs, run.task.compares)
-            for mine, others in (each.copies_with(their_items) for each in ours if each):
+            for our_names, others in (each.copies_with(their_items) for each in ours if each):
                 keys = np.resize(their_keys, len(others))
-                self._views += [(names, others, keys) for names in mine.reshape(-1, len(rows))]
+                self._views += [(names, others, keys) for names in our_names.reshape(-1, len(rows))]
 
     def models_for(self, name: str) -> list[str]:
         """Fold k learns from fold k alone. A run without that fold, or a full fit, uses whatever predicts."""

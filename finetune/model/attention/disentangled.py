@@ -68,7 +68,7 @@ def plain_attention(
         if not q.is_cpu or heads >= q.shape[1]:
             return attend_heads(q, k, v, tables, real)
         pieces = zip(*(each.split(heads, 1) for each in (q, k, v, tables)), strict=True)
-        return torch.cat([attend_heads(*each, real) for each in pieces], 1)
+        return torch.cat([attend_heads(q, k, v, table, real) for q, k, v, table in pieces], 1)
 
     def attend_heads(q: Tensor, k: Tensor, v: Tensor, tables: Tensor, real: Tensor | None) -> Tensor:
         bias = _PositionScores.apply(q, k, tables, real)

@@ -92,7 +92,7 @@ class WeightTypes(NamedTuple):
                 return nn.Parameter(parameter.to(self.of(module)))
             return None
 
-        return nn.modules.module.register_module_parameter_registration_hook(retype)
+        return nn.modules.module.register_module_parameter_registration_hook(retype)  # type: ignore[arg-type]
 
 
 def _read(source: BackboneSource, config: Any, adapter: str, compute: Compute, frozen: bool) -> Any:
