@@ -9,7 +9,7 @@ from finetune.runtime.libraries import require_libraries
 if TYPE_CHECKING:
     from finetune.inference.scorer import Scorer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Scorer",
     "UserError",

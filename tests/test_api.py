@@ -38,7 +38,13 @@ def test_every_command_from_python(backbone, tmp_path, monkeypatch):
     finetune.report(runs, output="report.html")
     expected = finetune.load("bundle").predict(list(new["text"]))["score"]
     np.testing.assert_allclose(pd.read_csv("scores.csv")["score"], expected, atol=1e-5)
-    assert {each.name for each in tmp_path.iterdir()} == {*"abcde", "scores.csv", "bundle", "report.html"}
+    assert {each.name for each in tmp_path.iterdir()} == {
+        *"abcde",
+        "scores.csv",
+        ".finetune-outputs",
+        "bundle",
+        "report.html",
+    }
 
 
 @pytest.mark.parametrize("name", [name for name in finetune.__all__ if name != "UserError"])

@@ -112,7 +112,7 @@ def test_awkward_names_from_end_to_end(backbone, tmp_path, monkeypatch):
     assert cli.main(["train", *data, f"model.backbone={backbone()}", "cv.folds=2", "train.epochs=1", f"out={out}"]) == 0
     assert cli.main(["predict", f"run={out}", f"input={file}", "output=~scores, é.csv"]) == 0
     assert list(pd.read_csv("~scores, é.csv")) == ["id", "评分 [0-5]", "007"]
-    assert {each.name for each in tmp_path.iterdir()} == {file, out, "~scores, é.csv"}
+    assert {each.name for each in tmp_path.iterdir()} == {file, out, "~scores, é.csv", ".finetune-outputs"}
 
 
 @pytest.mark.parametrize(

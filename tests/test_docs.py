@@ -19,6 +19,7 @@ STAND_INS = {
     "microsoft/deberta-v3-large": "deberta-v3",
     "sentence-transformers/all-MiniLM-L6-v2": "bert",
     "FacebookAI/roberta-base": "roberta",
+    "Qwen/Qwen3-0.6B-Base": "qwen3",
 }
 # bash does the quoting, and hands each `finetune` command back to this process, which has its imports already.
 PRELUDE = r"""set -e

@@ -18,6 +18,7 @@ from finetune.training.engine import Engine
 from tests import tiny
 
 TASKS = tiny.TASKS
+WINNERS = ["winner_model_a", "winner_model_b", "winner_tie"]
 LEARNS = {"train.epochs": 4, "train.lr": 3e-3, "train.head_lr": 1e-2}
 
 
@@ -92,6 +93,23 @@ def test_the_budget_and_a_stop_change_nothing(shared, monkeypatch, name):
         finetune.train(rows, out="stopped", **shared)
     finetune.train(rows, out="stopped", **shared)
     assert Path("stopped/oof.csv").read_bytes() == Path("calm/oof.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "outputs"),
+    [("essay_grades", ["score"]), ("answer_preference", WINNERS), ("toxicity_pairs", None)],
+)
+def test_a_recipe_of_another_task_trains_and_reloads(shared, recipe, outputs):
+    made = tiny.labelled(24)
+    names = {"id": "id", "essay_id": "id", "full_text": "text", "score": "grade", "prompt": "topic"}
+    names |= {"response_a": "text", "response_b": "other", "more_toxic": "text", "less_toxic": "other"}
+    names |= dict(zip(WINNERS, ["wins", "loses", "ties"], strict=True))
+    rows = pd.DataFrame({name: made[column] for name, column in names.items()})
+    run = finetune.train(rows, test=rows[:4], overrides=[f"recipe={recipe}"], **shared)
+    assert run.task.name != "regression" and np.isfinite(run.metrics["cv"])
+    assert list(run.submission)[1:] == (outputs or run.task.outputs)
+    again = finetune.load(run.path).predict(rows[:4])
+    pd.testing.assert_frame_equal(again, run.submission, atol=1e-4, check_dtype=False)
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -1,16 +1,15 @@
 import subprocess
 import sys
-from typing import get_args
 
 import numpy as np
 import pytest
 
 import finetune
 from finetune import api
-from finetune.config.data import MetricName
 from finetune.errors import UserError
 from finetune.runs.identity import start_run
 from finetune.runs.results import write_results
+from finetune.tasks import Task
 from tests import tiny
 from tests.runs import made
 
@@ -81,7 +80,7 @@ def test_a_member_that_predicts_its_training_mean_gains_nothing():
 
 
 @pytest.mark.parametrize("command", [api.blend, api.stack])
-@pytest.mark.parametrize("metric", get_args(MetricName))
+@pytest.mark.parametrize("metric", Task.metrics)
 def test_every_metric_with_empty_labels_and_unscored_rows(command, metric):
     rows = made.labelled(600)
     rows[["a", "b"]] = rows[["a", "b"]].round()

@@ -13,11 +13,23 @@ from finetune import api
 from tests import tiny
 
 CONF = Path(__file__).parents[2] / "conf"
-DEFAULTS = {"pooling=mean", "loss=mse", "adapter=none"}
+# The defaults give one run, and Huber's loss is the smooth L1 loss where both bend at 1.
+ALIKE = [{"pooling=mean", "loss=mse", "adapter=none"}, {"loss=huber", "loss=smooth_l1"}]
+# These need another task than regression: see tests/test_tasks.py.
+OF_OTHER_TASKS = {
+    "ordinal",
+    "cross_entropy",
+    "bradley_terry",
+    "margin",
+    "essay_grades",
+    "answer_preference",
+    "toxicity_pairs",
+}
 SHIPPED = [
     f"{group}={file.stem}"
     for group in ("pooling", "loss", "adapter", "recipe")
     for file in sorted((CONF / group).glob("*.yaml"))
+    if file.stem not in OF_OTHER_TASKS
 ]
 TECHNIQUES = [
     "train.ema=0.9",
@@ -55,6 +67,9 @@ def table(rows, seed):
         "prompt_id": "topic",
         "content": "score",
         "wording": "size",
+        "anchor": "topic",
+        "target": "text",
+        "context": "topic",
     }
     return frame.assign(
         **{name: frame[column] for name, column in (names | dict.fromkeys(ESSAY_TARGETS, "score")).items()}
@@ -93,7 +108,7 @@ def test_it_trains_acts_reloads_and_ignores_the_token_budget(runs, backbone, tmp
     run = runs[case]
     predictions = tiny.predictions(run)
     for other, theirs in runs.items():
-        if other != case and not {case, other} <= DEFAULTS:
+        if other != case and not any({case, other} <= alike for alike in ALIKE):
             assert np.abs(predictions[:, 0] - tiny.predictions(theirs)[:, 0]).max() > 1e-5, other
     pd.testing.assert_frame_equal(pd.read_parquet(run.path / "again.parquet"), run.submission, rtol=1e-5)
     small = train(case, backbone, tmp_path, "train.token_budget=40")

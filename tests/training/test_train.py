@@ -9,7 +9,7 @@ from transformers import AutoModel
 import finetune
 from finetune.errors import UserError
 from finetune.model import regressor
-from finetune.model.backbones import load as loading
+from finetune.model.backbones.source import BackboneSource
 from finetune.training import engine
 from finetune.training.train import train
 from tests import tiny
@@ -150,7 +150,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_step(settings):
     ],
 )
 def test_mistakes_are_refused_before_weights_are_read(settings, monkeypatch, tmp_path, overrides, family, message):
-    monkeypatch.setattr(loading, "AutoModel", None)
+    monkeypatch.setattr(BackboneSource, "read_model", None)
     with pytest.raises(UserError, match=message):
         train(settings(*overrides, family=family))
     assert not list(tmp_path.iterdir())
