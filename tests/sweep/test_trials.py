@@ -2,6 +2,7 @@ import gc
 import shlex
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -73,11 +74,13 @@ def test_a_trial_that_another_process_holds_is_waited_for_and_ranked(sweep, fold
     best, other = sweep(*grid, out="alone")["run"]
     Path("out", best, ".locks").mkdir(parents=True)
     held, close = FileLock(Path("out", best, ".locks/fold-1"), thread_local=False), Sweep._close
-    held.acquire()
-    release = threading.Timer(0.5, held.release)
-    monkeypatch.setattr(Sweep, "_close", lambda *given: (release.ident or release.start(), close(*given))[1])
-    folds_trained.clear()
-    table = sweep(*grid)
+    # filelock refuses to wait for a lock that the same thread took.
+    with ThreadPoolExecutor(1) as holder:
+        holder.submit(held.acquire).result()
+        release = threading.Timer(0.5, holder.submit, [held.release])
+        monkeypatch.setattr(Sweep, "_close", lambda *given: (release.ident or release.start(), close(*given))[1])
+        folds_trained.clear()
+        table = sweep(*grid)
     assert list(table["run"]) == [best, other] and set(table["status"]) == {"done"}
     assert [name for name, _ in folds_trained] == [other, other, best, best]
     assert not list(Path("out").glob("*/ended-early.txt"))
