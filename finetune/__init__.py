@@ -2,18 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from finetune.api import blend, export, load, predict, probe, refit, report, rescore, stack, train
+from finetune.api import blend, evaluate, explain, export, load, predict, probe, refit, report, rescore, stack, train
 from finetune.errors import UserError
 from finetune.runtime.libraries import require_libraries
 
 if TYPE_CHECKING:
     from finetune.inference.scorer import Scorer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Scorer",
     "UserError",
     "blend",
+    "evaluate",
+    "explain",
     "export",
     "load",
     "predict",

@@ -20,6 +20,7 @@ from finetune.runtime.libraries import require_libraries
 if TYPE_CHECKING:
     from finetune.config.training import Fast
     from finetune.inference.loaded import LoadedRun
+    from finetune.reporting.evaluation import Evaluation
 
 Location = str | PathLike[str]
 
@@ -107,6 +108,18 @@ def stack(
 def predict(run: Location | None = None, input: Any = None, *, output: Location | None = None, **settings: Any) -> Any:
     """Score `input` into the file or folder `output`, in constant memory. For a DataFrame, see `load`."""
     return _call("predict", {"run": run, "input": input, "output": output}, settings)[1]
+
+
+def evaluate(
+    run: Location | None = None, input: Any = None, *, output: Location | None = None, **settings: Any
+) -> "Evaluation":
+    """Score a run or an export on labelled rows. `output` also writes a page (.html) or the figures (.json)."""
+    return _call("evaluate", {"run": run, "input": input, "output": output}, settings)[1]
+
+
+def explain(run: Location | None = None, input: Any = None, *, output: Location | None = None, **settings: Any) -> Any:
+    """Write each sentence's effect on the score, as a page or a table. For a DataFrame, see `load`."""
+    return _call("explain", {"run": run, "input": input, "output": output}, settings)[1]
 
 
 def report(

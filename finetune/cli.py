@@ -112,7 +112,7 @@ def _parser(command: Command) -> argparse.ArgumentParser:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<9}{command.summary}" for name, command in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10}{command.summary}" for name, command in COMMANDS.items())
     return (
         "usage: finetune COMMAND [key=value ...]\n\n"
         "Turn a table of texts and scores into cross-validated predictions.\n\n"

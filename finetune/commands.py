@@ -61,7 +61,10 @@ COMMANDS = {
             "Score new text with any run",
             "outputs:PredictConfig",
             "inference.predict:predict",
-            ("run=runs/base input=new.csv output=scores.csv",),
+            (
+                "run=runs/base input=new.csv output=scores.csv",
+                "run=runs/base input=new.csv interval=0.9 novelty=true output=scores.csv",
+            ),
         ),
         Command(
             "rescore",
@@ -98,8 +101,22 @@ COMMANDS = {
             "report",
             "Compare runs on one HTML page",
             "outputs:ReportConfig",
-            "reporting.page:report",
+            "reporting.report:report",
             ("'runs=[runs/base,runs/blend]' output=report.html",),
+        ),
+        Command(
+            "evaluate",
+            "Score a run or an export on new labelled rows, overall and by slice",
+            "outputs:EvaluateConfig",
+            "reporting.evaluation:evaluate",
+            ("run=runs/base input=holdout.csv 'by=[gender]' output=evaluation.html",),
+        ),
+        Command(
+            "explain",
+            "Show what each sentence adds to a text's score",
+            "outputs:ExplainConfig",
+            "reporting.reasons:explain",
+            ("run=runs/base input=new.csv output=reasons.html", "run=runs/base input=new.csv output=reasons.csv"),
         ),
         Command(
             "export",
@@ -148,5 +165,7 @@ RUN_KINDS = {
     ),
     "blend": _COMBINED,
     "stack": _COMBINED,
+    "transformers": RunKind("exporting.shipped:ShippedPredictor"),
+    "onnx": RunKind("exporting.shipped:ShippedPredictor"),
     "foreign": RunKind(),
 }

@@ -82,8 +82,7 @@ class Metric:
         """Predictions as the metric sees them. Grades are cut at `thresholds`, or are the nearest in `truth`."""
         if self.scores != "grades":
             return predictions
-        chosen = thresholds or [halfway_thresholds(column) for column in truth.T]
-        return np.column_stack([apply_thresholds(*pair) for pair in zip(chosen, predictions.T, strict=True)])
+        return graded(predictions, thresholds or [halfway_thresholds(column) for column in truth.T])
 
     def decide(self, truth: np.ndarray, predictions: np.ndarray, folds: np.ndarray) -> np.ndarray:
         """Out-of-fold predictions as the metric sees them: grades are cut at thresholds fitted on the other folds."""
@@ -112,7 +111,7 @@ class Metric:
         return float(self.from_sums(self.row_terms(truth, decided).sum(0)))
 
     def per_target(self, truth: np.ndarray, decided: np.ndarray) -> np.ndarray:
-        return self._by_column(replace(self, one_choice=False).row_terms(truth, decided).sum(0))
+        return self.by_column(replace(self, one_choice=False).row_terms(truth, decided).sum(0))
 
     def row_terms(self, truth: np.ndarray, decided: np.ndarray) -> np.ndarray:
         """[rows, columns, terms], whose sums over any rows `from_sums` turns into a score. Term 0 counts labels."""
@@ -130,12 +129,12 @@ class Metric:
         """[..., columns, terms] -> [...]: the mean over the columns that have labels."""
         if self.pooled:
             sums = sums.sum(-2, keepdims=True)
-        scores = self._by_column(sums)
+        scores = self.by_column(sums)
         counted = ~np.isnan(scores) if self.scores == "classes" else sums[..., 0] > 0
         with np.errstate(invalid="ignore"):
             return np.where(counted, scores, 0).sum(-1) / counted.sum(-1)
 
-    def _by_column(self, sums: np.ndarray) -> np.ndarray:
+    def by_column(self, sums: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore", divide="ignore"):
             return self.reduce(sums[..., 1:] / sums[..., :1])
 
@@ -276,6 +275,10 @@ def _ranks(values: np.ndarray, known: np.ndarray) -> np.ndarray:
 def apply_thresholds(thresholds: Thresholds, predictions: np.ndarray) -> np.ndarray:
     grades = np.array(thresholds["grades"] or [np.nan])
     return np.where(np.isnan(predictions), np.nan, grades[np.searchsorted(thresholds["cuts"], predictions)])
+
+
+def graded(predictions: np.ndarray, thresholds: Sequence[Thresholds]) -> np.ndarray:
+    return np.column_stack([apply_thresholds(*pair) for pair in zip(thresholds, predictions.T, strict=True)])
 
 
 def halfway_thresholds(truth: np.ndarray) -> Thresholds:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from finetune.config.data import Data
 from finetune.errors import UserError, suggest
-from finetune.metrics import METRICS, MOST_LEVELS, Metric, Thresholds, agreements, apply_thresholds, halfway_thresholds
+from finetune.metrics import METRICS, MOST_LEVELS, Metric, Thresholds, agreements, graded, halfway_thresholds
 
 FIRST_WINS = "first_wins"
 """The target of comparisons that name none."""
@@ -62,6 +62,11 @@ class Task:
         return self.targets
 
     @property
+    def names(self) -> list[str]:
+        """What the user calls each output: a target, or a class."""
+        return self.targets
+
+    @property
     def oof_columns(self) -> list[str]:
         return [f"pred_{name}" for name in self.outputs]
 
@@ -87,10 +92,14 @@ class Task:
 
     def columns(self, predictions: np.ndarray, thresholds: Sequence[Thresholds] | None = None) -> dict[str, Any]:
         """What follows the id in a table of predictions. With `thresholds`, that is grades."""
-        columns = list(np.asarray(predictions, float).T)
+        return self.typed(graded(predictions, thresholds) if thresholds else predictions, thresholds)
+
+    def typed(self, values: np.ndarray, thresholds: Sequence[Thresholds] | None = None) -> dict[str, np.ndarray]:
+        """Each output's column. Grades are whole numbers where all the labels were."""
+        columns = list(np.asarray(values, float).T)
         for place, each in enumerate(thresholds or ()):
-            whole = all(float(grade).is_integer() for grade in each["grades"])
-            columns[place] = apply_thresholds(each, columns[place]).astype(np.int64 if whole else float)
+            if all(float(grade).is_integer() for grade in each["grades"]):
+                columns[place] = columns[place].astype(np.int64)
         return dict(zip(self.outputs, columns, strict=True))
 
     def possible(self, predictions: np.ndarray, members: np.ndarray) -> np.ndarray:
@@ -110,15 +119,19 @@ class Task:
         return order
 
     def _place_of(self, name: str) -> int:
-        names = getattr(self, "classes", None) or self.outputs
-        if name not in names:
-            raise UserError(f'data.swap_targets: "{name}" is not a target or a class. {suggest(name, names)}')
-        return names.index(name)
+        if name not in self.names:
+            raise UserError(f'data.swap_targets: "{name}" is not a target or a class. {suggest(name, self.names)}')
+        return self.names.index(name)
 
     def metric(self, name: str) -> Metric:
         if name not in self.metrics:
             raise UserError(f"metric={name} cannot score task={self.name}. Choose from {', '.join(self.metrics)}.")
         return replace(METRICS[name], one_choice=self.one_choice)
+
+    def related_metrics(self, name: str) -> list[Metric]:
+        """The others that are defined for the same labels, and need no thresholds."""
+        kin = ("choices", "classes") if METRICS[name].scores in ("choices", "classes") else ("numbers",)
+        return [self.metric(each) for each in self.metrics if each != name and METRICS[each].scores in kin]
 
     def check(self, labels: np.ndarray, metric: str) -> None:
         """Refuse labels that this task, or the metric, is not defined for."""
@@ -126,6 +139,10 @@ class Task:
 
     def remarks(self, rows: pd.DataFrame, test: pd.DataFrame | None) -> Iterator[str]:
         """What a user should know of the labels before a run starts."""
+        yield from ()
+
+    def unseen_labels(self, test: pd.DataFrame) -> Iterator[str]:
+        """What a user should know of labels that training never had."""
         yield from ()
 
     def baseline(self, metric: Metric, truth: np.ndarray, folds: np.ndarray) -> np.ndarray:
@@ -148,14 +165,12 @@ class Task:
         baseline = self.baseline(metric, truth, folds)[scored]
         truth, predictions, folds = truth[scored], predictions[scored], folds[scored]
         decided = metric.decide(truth, predictions, folds)
-        kin = ("choices", "classes") if metric.scores in ("choices", "classes") else ("numbers",)
-        others = [self.metric(each) for each in self.metrics if each != name and METRICS[each].scores in kin]
         summary = {
             "cv": metric.score_decided(truth, decided),
             "folds": {str(k): metric.score_fold(truth[folds == k], predictions[folds == k]) for k in np.unique(folds)},
             "targets": dict(zip(self.outputs, metric.per_target(truth, decided).tolist(), strict=True)),
             "baseline": metric.score_decided(truth, baseline),
-            "others": {each.name: each.score_decided(truth, predictions) for each in others},
+            "others": {each.name: each.score_decided(truth, predictions) for each in self.related_metrics(name)},
         }
         return summary | ({"thresholds": cuts} if (cuts := self.thresholds(metric, truth, predictions)) else {})
 
@@ -220,6 +235,10 @@ class Classes(Task):
     def outputs(self) -> list[str]:
         return [f"{self.targets[0]}_{name}" for name in self.classes] or self.targets
 
+    @property
+    def names(self) -> list[str]:
+        return self.classes or self.targets
+
     def labels(self, rows: pd.DataFrame) -> np.ndarray:
         """A class that training never saw is all zeros, so that every prediction of it is wrong."""
         if not self.classes:
@@ -260,16 +279,19 @@ class Classes(Task):
             )
 
     def remarks(self, rows: pd.DataFrame, test: pd.DataFrame | None) -> Iterator[str]:
-        names, labels = np.array(self.classes or self.targets), np.nan_to_num(self.labels(rows))
+        names, labels = np.array(self.names), np.nan_to_num(self.labels(rows))
         counts = [f"{name} ({count:,.0f})" for name, count in zip(names, labels.sum(0), strict=True)]
         yield f"The classes: {_listed(counts)}."
         for fold in np.unique(folds := rows["fold"].to_numpy()):
             if fold >= 0 and len(lacking := names[(labels[folds != fold].sum(0) == 0) & labels.any(0)]):
                 yield f"fold-{fold} has no row of {_listed(lacking)} to learn from, so it will miss those."
-        if self.classes and test is not None and self.test_labels(test, rows) is not None:
-            found = test[self.targets[0]].fillna("")
-            if new := sorted(set(found) - {"", *self.classes}):
-                yield f"Only the test rows have {_listed(new)}. Those {found.isin(new).sum():,} rows count as wrong."
+        if test is not None and self.test_labels(test, rows) is not None:
+            yield from self.unseen_labels(test)
+
+    def unseen_labels(self, test: pd.DataFrame) -> Iterator[str]:
+        found = test[self.targets[0]].fillna("")
+        if self.classes and (new := sorted(set(found) - {"", *self.classes})):
+            yield f"Only the test rows have {_listed(new)}. Those {found.isin(new).sum():,} rows count as wrong."
 
 
 @dataclass(frozen=True)

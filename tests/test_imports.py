@@ -20,7 +20,7 @@ LAYERS = [
     ["config", "commands", "metrics", "runtime"],
     ["tasks", "tables", "data"],
     ["runs"],
-    ["model"],
+    ["model", "trust"],
     ["fast", "inference"],
     ["training", "probes", "ensemble"],
     ["reporting", "exporting", "sweep"],

@@ -35,23 +35,23 @@ class IdleSetting(UserError):
 def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None:
     """Check any command's settings. Rules of its own are in its `conflicts` and `idle` methods."""
     if isinstance(data := getattr(config, "data", None), Data):
-        _refuse_conflicts(_data_conflicts(data, config.task))
-        _refuse_conflicts(_task_conflicts(config))
+        refuse_conflicts(_data_conflicts(data, config.task))
+        refuse_conflicts(_task_conflicts(config))
         refuse_idle(_idle_for_task(config), given)
         check_roles(data)
-        _refuse_conflicts(_fold_conflicts(config.cv))
+        refuse_conflicts(_fold_conflicts(config.cv))
         refuse_idle(_idle_data(data), given)
         refuse_idle(_idle_folds(config.cv), given)
         pool = config.pseudo.pool if isinstance(config, TrainConfig) else None
         refuse_idle(idle_file_settings("data.", [data.train, data.test, pool], [data.join]), given)
     if isinstance(config, TrainConfig):
-        _refuse_conflicts(_training_conflicts(config))
+        refuse_conflicts(_training_conflicts(config))
         refuse_idle(_idle_model(config), given)
         refuse_idle(_idle_training(config), given)
         refuse_idle(_idle_around_training(config, sweeping), given)
         # A value that one trial cannot use may act in the others.
         vars(config)["given"] = frozenset(() if sweeping else given)
-    _refuse_conflicts(getattr(config, "conflicts", tuple)())
+    refuse_conflicts(getattr(config, "conflicts", tuple)())
     refuse_idle(getattr(config, "idle", tuple)(), given)
 
 
@@ -78,7 +78,7 @@ def missing(config: Any, command: str, **examples: str) -> Conflicts:
         yield getattr(config, key) is None, f"{command} needs {key}, such as {key}={example}."
 
 
-def _refuse_conflicts(conflicts: Conflicts) -> None:
+def refuse_conflicts(conflicts: Conflicts) -> None:
     for found, message in conflicts:
         if found:
             raise UserError(message)

@@ -168,6 +168,22 @@ class Batcher:
         """How much of the table's tokens lies in prefixes that another text has too."""
         return float(self._by_prefix(np.arange(len(self.costs)))[1].sum() / max(1, self.costs.sum()))
 
+    def repeats(self) -> np.ndarray:
+        """[rows]: whether a row was cut to the very input of the row before it, as the versions in `explain` are."""
+        encoded, found = self.encoded, np.zeros(len(self.costs), bool)
+        if not encoded.lost.any():
+            return found
+        texts = len(encoded) // len(self.costs)
+        lengths, edges = self._lengths.reshape(-1, texts), encoded.offsets[::texts]
+        alike = encoded.cut.reshape(-1, texts)[1:].any(1) & (lengths[1:] == lengths[:-1]).all(1)
+        for row in np.flatnonzero(alike).tolist():
+            before, this = slice(*edges[row : row + 2]), slice(*edges[row + 1 : row + 3])
+            found[row + 1] = all((each[before] == each[this]).all() for each in (encoded.ids, *encoded.arrays.values()))
+        if self.features is not None:
+            features = self.features.reshape(len(found), -1)
+            found[1:] &= np.isclose(features[1:], features[:-1], rtol=0, atol=0, equal_nan=True).all(1)
+        return found
+
     def order(self, rows: np.ndarray) -> np.ndarray:
         """The places in `rows`, in the order that makes the quickest passes. `passes` keeps this order."""
         if self.shared_cost is None:

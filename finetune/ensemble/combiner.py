@@ -111,6 +111,7 @@ class EnsemblePredictor(Predictor):
         needed = [self._member(index)[1] for index in self._combiner(FINAL).members]
         self.numeric = list(dict.fromkeys(name for each in needed for name in each.numeric))
         self.extra = list(dict.fromkeys(name for each in needed for name in each.extra))
+        self.spans = [span for each in needed for span in each.spans]
 
     def prepare(self, rows: pd.DataFrame, models: Sequence[str] | None = None) -> Pending:
         parts = [self._prepare_model(rows, model) for model in models or [FINAL]]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from finetune import __version__
@@ -10,7 +11,9 @@ from finetune.config.export import ExportConfig
 from finetune.exporting.onnx_graph import FILE
 from finetune.exporting.original import Original
 from finetune.exporting.standalone_tokenizer import StandaloneTokenizer
-from finetune.runs.files import fold_of, write_text
+from finetune.runs.files import RECORDS, fold_of, write_text
+from finetune.tasks import Classes
+from finetune.trust.evidence import NoEvidence
 
 # `problem_type` -> what `pipeline` does to the logits, as a function and as code.
 PIPELINE_STEPS: dict[str, tuple[Any, str]] = {
@@ -18,6 +21,8 @@ PIPELINE_STEPS: dict[str, tuple[Any, str]] = {
     "multi_label_classification": (lambda logits: logits.sigmoid(), ".sigmoid()"),
     "single_label_classification": (lambda logits: logits.softmax(-1), ".softmax(-1)"),
 }
+
+_LEVELS = (0.8, 0.9, 0.95)
 
 
 class Card:
@@ -52,8 +57,12 @@ class Card:
             *self._caveats(),
             "## Scores",
             *self._scores(),
+            *self._intervals(),
             "## This export",
             " ".join(self.notes),
+            f"With the folder `{RECORDS}`, finetune opens this model for `evaluate`, `explain`, intervals and novelty. "
+            "It holds hashes of the training texts and of their common words, and no text or label. The lines above "
+            "do not need it.",
         ]
         write_text(folder / "README.md", "\n\n".join(sections) + "\n")
         return self._lines(str(out))
@@ -162,6 +171,27 @@ class Card:
         if original.length != original.run_length:
             facts.append(f"The run read up to {original.run_length:,} tokens.")
         return ["\n".join(table), " ".join(facts)]
+
+    def _intervals(self) -> list[str]:
+        """Of one width for every text, so that they need no code."""
+        task = self._original.run.task
+        try:
+            intervals = self._original.evidence.intervals.constant
+        except NoEvidence:
+            return []
+        if not (levels := list(filter(intervals.supports, _LEVELS))):
+            return []
+        reaches = np.column_stack([intervals.reach(level) for level in levels])
+        if isinstance(task, Classes):
+            rule = "the true class is the likeliest one, or one with at least this probability"
+            lines = {"probability": 1 - reaches[0]}
+        else:
+            rule = f"the label lies within this distance of the {'chance' if task.compares else 'score'}"
+            lines = dict(zip(map(_code, task.outputs), reaches, strict=True))
+        table = [f"| | {' | '.join(f'{level:.0%}' for level in levels)} |", "|---" * (len(levels) + 1) + "|"]
+        table += [f"| {name} | {' | '.join(f'{each:,.4g}' for each in line)} |" for name, line in lines.items()]
+        about = f"For that share of new texts like the training texts, {rule}. This is from the run's held-out errors."
+        return ["## Intervals", "\n".join(table), about]
 
 
 def _interleave(fixed: tuple[str, ...], columns: list[str]) -> list[str]:

@@ -78,13 +78,29 @@ def holds_export(out: Path, made_from: Mapping[str, Any]) -> bool:
             f"{out} holds another export. Nothing was changed. Choose another `out`, or delete that folder."
         )
     fix = "Nothing was changed. Delete that folder, or choose another `out`, and export again."
-    for name, size in receipt["files"].items():
-        if not (file := out / name).is_file() or file.stat().st_size != size:
-            state = f"has {file.stat().st_size:,} bytes, not {size:,}" if file.is_file() else "is missing"
-            raise UserError(f"The export in {out} is not whole: {name} {state}. {fix}")
+    _require_sizes(out, receipt["files"], fix)
     try:
         for each in needed_runs(bundle) if bundle else ():
             require_whole(each, each.predicting_models)
     except UserError as error:
         raise UserError(f"The export in {out} is not whole. {str(error).partition(' Restore ')[0]} {fix}") from error
     return True
+
+
+def require_files(folder: Path) -> None:
+    """Refuse a standard export whose model has lost a file or a part of one, on which its library would fail."""
+    sizes = (
+        with_keys(read_json(folder / RECEIPT), ["files"], folder / RECEIPT)["files"]
+        if (folder / RECEIPT).exists()
+        else {}
+    )
+    # The user may have edited the small files, or deleted the records of the training texts.
+    needed = {name: size for name, size in sizes.items() if "/" not in name and not name.endswith((".json", ".py"))}
+    _require_sizes(folder, needed, "Copy it again, or export the run again.")
+
+
+def _require_sizes(folder: Path, sizes: Mapping[str, int], fix: str) -> None:
+    for name, size in sizes.items():
+        if not (file := folder / name).is_file() or file.stat().st_size != size:
+            state = f"has {file.stat().st_size:,} bytes, not {size:,}" if file.is_file() else "is missing"
+            raise UserError(f"The export in {folder} is not whole: {name} {state}. {fix}")

@@ -17,6 +17,7 @@ from finetune.runs.formats import FORMAT
 from finetune.runs.identity import safe_name
 from finetune.runs.lineage import write_sample
 from finetune.runs.run import Run
+from finetune.trust.evidence import Evidence
 
 _INSTRUCTIONS = """\
 import subprocess, sys
@@ -39,6 +40,7 @@ def write_bundle(run: Run, folder: Path, out: Path, half: bool) -> str:
     bundle = _Bundle(folder, runs, half)
     for each in runs:
         bundle.add(each)
+    Evidence(run).save(folder)
     write_wheel(folder)
     lines = _INSTRUCTIONS.format(bundle=str(out), wheel=WHEEL_NAME, options=bundle.options)
     about = f"Set `bundle` to this folder. It needs {', '.join(sorted(bundle.libraries))}."

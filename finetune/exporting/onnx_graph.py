@@ -18,9 +18,9 @@ FILE = "model.onnx"
 _OPSET = 17
 
 
-def require_libraries() -> None:
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise UserError("format=onnx needs onnx and onnxruntime. Install them with: pip install 'finetune[onnx]'")
+def require_libraries(*names: str) -> None:
+    if not all(map(find_spec, names)):
+        raise UserError(f"format=onnx needs {' and '.join(names)}. Install with: pip install 'finetune[onnx]'")
 
 
 class _ByPosition(nn.Module):

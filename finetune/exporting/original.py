@@ -20,6 +20,7 @@ from finetune.runs.files import reading
 from finetune.runs.run import Run
 from finetune.runtime.device import Compute
 from finetune.tables.pairs import model_inputs
+from finetune.trust.evidence import Evidence
 
 Inputs = dict[str, np.ndarray]
 """A padded batch, by the names of a model's arguments."""
@@ -56,12 +57,12 @@ class Original:
     def __init__(self, run: Run, settings: ExportConfig) -> None:
         self.run, self.trained, self._trust_code = run, run.origin, settings.trust_code
         self._require_fine_tuned(settings.format)
-        self.name = self._only_model(settings)
+        self.name, self.evidence = self._only_model(settings), Evidence(run)
         require_whole(self.trained, [self.name])
         self.config, self.folder = parse(TrainConfig, self.trained.config), self.trained.path / self.name
         self.source = stored_source(self.folder, next(iter(self.trained.bases()), ""))
         self._compares = run.task.name == "comparisons"
-        self.outputs: list[str] = ["score"] if self._compares else getattr(run.task, "classes", []) or run.task.outputs
+        self.outputs: list[str] = ["score"] if self._compares else run.task.names
         self.thresholds = run.thresholds() if run.task.gives_grades else run.metrics.get("thresholds")
         if self.config.data.swap:
             raise UserError(

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +12,8 @@ import numpy as np
 import pandas as pd
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
-from finetune.data.template import input_parts
+from finetune.config.data import Data
+from finetune.data.template import Part, input_parts
 from finetune.data.tokenizer import reader_for
 from finetune.errors import UserError
 from finetune.exporting.original import BUNDLE, Inputs, Original
@@ -174,17 +176,10 @@ class StandaloneTokenizer:
         write_json(file, read_json(file) | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
     def texts(self, rows: pd.DataFrame) -> list[list[str]]:
-        """What the caller passes for each part."""
-        cells = [zip(*(rows[column] for column in part.columns), strict=True) for part in self.parts]
-        return [
-            [part.render(each) if self.filled else each[0] for each in found]
-            for part, found in zip(self.parts, cells, strict=True)
-        ]
+        return passed_texts(rows, self.parts, self.filled)
 
     def inputs(self, rows: pd.DataFrame, tokenizer: Any = None) -> Inputs:
-        tokens = (tokenizer or self.tokenizer)(*self.texts(rows), padding=True, truncation=True)
-        features = {"features": feature_values(rows, self._data).astype(np.float32)} if self._data.features else {}
-        return {name: np.array(tokens[name], np.int64) for name in self.names} | features
+        return model_arguments(tokenizer or self.tokenizer, self.texts(rows), rows, self._data, self.names)
 
     def check(self, tokenizer: Any) -> bool:
         """Refuse a `tokenizer` that misreads the run's rows. Returns whether it also evens out untidy copies."""
@@ -212,3 +207,19 @@ class StandaloneTokenizer:
             f'{self._original.run} does, such as id "{wrong[self._data.id_column].iloc[0]}". Nothing was written. '
             f"{fix} {BUNDLE}."
         )
+
+
+def passed_texts(rows: pd.DataFrame, parts: Sequence[Part], filled: bool) -> list[list[str]]:
+    """What the caller of an export passes for each part."""
+    cells = [zip(*(rows[column].tolist() for column in part.columns), strict=True) for part in parts]
+    return [
+        [part.render(each) if filled else each[0] for each in found] for part, found in zip(parts, cells, strict=True)
+    ]
+
+
+def model_arguments(
+    tokenizer: Any, texts: list[list[str]], rows: pd.DataFrame, data: Data, names: Sequence[str]
+) -> Inputs:
+    tokens = tokenizer(*texts, padding=True, truncation=True)
+    features = {"features": feature_values(rows, data).astype(np.float32)} if data.features else {}
+    return {name: np.array(tokens[name], np.int64) for name in names} | features

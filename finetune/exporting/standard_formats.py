@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from finetune.config.export import ExportConfig
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.exporting import onnx_graph
-from finetune.exporting.card import PIPELINE_STEPS, Card
+from finetune.exporting.card import Card
 from finetune.exporting.conversion import save_model, scorer_model, transformers_model
 from finetune.exporting.int8 import Quantiser
-from finetune.exporting.modeling_scorer import ScorerForSequenceClassification
-from finetune.exporting.original import BUNDLE, Drift, Inputs, Original, scores_of
+from finetune.exporting.original import BUNDLE, Drift, Original, scores_of
+from finetune.exporting.shipped import open_model, open_tokenizer, write_records
 from finetune.exporting.standalone_tokenizer import StandaloneTokenizer
 from finetune.model.backbones.source import quiet_transformers
 from finetune.runs.lineage import write_sample
@@ -34,7 +33,7 @@ _AIMS = (0.03, 0.015, 0.007)
 def write_standard(run: Run, folder: Path, out: Path, settings: ExportConfig) -> str:
     """Fill `folder`, which is to become `out`. Returns the lines that use it."""
     if settings.format == "onnx":
-        onnx_graph.require_libraries()
+        onnx_graph.require_libraries("onnx", "onnxruntime")
     original = Original(run, settings)
     with quiet_transformers():
         tokens = StandaloneTokenizer(original, settings.filled)
@@ -45,6 +44,7 @@ def write_standard(run: Run, folder: Path, out: Path, settings: ExportConfig) ->
         lossy = "int8=true" if settings.int8 else "half=true"
         fix = f"Export it without {lossy}." if writer.lossy else f"Try another format, or {BUNDLE}."
         raise UserError(f"The export drifts from {run}, so nothing was written. {drift} {fix}")
+    write_records(run, original.evidence, folder, settings, tokens.names)
     card = writer.card
     card.notes.insert(0, str(drift))
     for note in card.notes:
@@ -72,23 +72,13 @@ class _Writer:
         self._expected = original.predict(self._checked)
 
     def as_transformers(self) -> Drift:
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
         with self._converting():
             save_model(transformers_model(self.original, self.tokens), self.folder, self.settings.half)
-            self.card.own_code = own_code = (self.folder / "modeling_scorer.py").exists()
-            # Importing the folder's own copy of the code would leave it in the user's module cache.
-            loader = ScorerForSequenceClassification if own_code else AutoModelForSequenceClassification
-            model = loader.from_pretrained(self.folder)
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=model.config)
+            config, predict = open_model(self.folder)
+            tokenizer = open_tokenizer(self.folder, config)
             self._check_tokenizer(tokenizer)
-            self.card.problem_type = model.config.problem_type
-            step, _ = PIPELINE_STEPS[model.config.problem_type]
-
-            @torch.no_grad()
-            def predict(inputs: Inputs) -> np.ndarray:
-                return step(model(**{name: torch.from_numpy(each) for name, each in inputs.items()}).logits).numpy()
-
+            self.card.own_code = (self.folder / "modeling_scorer.py").exists()
+            self.card.problem_type = config.problem_type
             drift = self._drift(predict, tokenizer)
         part = "adapter" if (self.original.folder / "adapter").is_dir() else "backbone"
         write_sample(self.original.folder / part, self.folder)

@@ -82,7 +82,8 @@ def spread_passes(
     source: BackboneSource,
 ) -> np.ndarray:
     """`run_passes` over all rows. `load(index, tokens)` readies the function for that many on `computes[index]`."""
-    tokens, rows = int(batcher.costs.sum()), np.arange(len(batcher.costs))
+    fresh = ~batcher.repeats()
+    tokens, rows = int(batcher.costs[fresh].sum()), np.flatnonzero(fresh)
     count = max(1, min(len(computes), tokens // _TOKENS_A_DEVICE, len(rows)))
     functions = []
     for index in range(count):
@@ -95,14 +96,15 @@ def spread_passes(
             return run_passes(functions[index], batcher, rows, compute, compute.inference_budget(source.width))
 
     if count == 1:
-        return run(0, rows)
-    owner = owners(batcher.costs, count)
-    with ThreadPoolExecutor(count) as threads:
-        shares = list(threads.map(run, range(count), [rows[owner == index] for index in range(count)]))
-    result = np.empty((len(rows), *shares[0].shape[1:]), shares[0].dtype)
-    for index, values in enumerate(shares):
-        result[owner == index] = values
-    return result
+        result = run(0, rows)
+    else:
+        owner = owners(batcher.costs[rows], count)
+        with ThreadPoolExecutor(count) as threads:
+            shares = list(threads.map(run, range(count), [rows[owner == index] for index in range(count)]))
+        result = np.empty((len(rows), *shares[0].shape[1:]), shares[0].dtype)
+        for index, values in enumerate(shares):
+            result[owner == index] = values
+    return result if len(rows) == len(fresh) else result[fresh.cumsum() - 1]
 
 
 def _current(device: torch.device) -> AbstractContextManager[Any]:

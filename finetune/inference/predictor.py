@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from finetune.config.data import Data, Quoting, listed
+from finetune.config.probes import Span
 from finetune.config.training import Fast
 from finetune.errors import UserError
 from finetune.inference.residents import Residents
@@ -39,6 +40,8 @@ class Predictor(ABC):
     # The numeric and the text input columns that it needs beyond those of `run.data`.
     numeric: Sequence[str] = ()
     extra: Sequence[str] = ()
+    # The spans that those columns place, each with `within` set.
+    spans: Sequence[Span] = ()
 
     @abstractmethod
     def prepare(self, rows: pd.DataFrame, models: Sequence[str] | None = None) -> Pending:

@@ -1,16 +1,17 @@
 """From new rows to the output's columns. `finetune predict`, a loaded run and a `Scorer` all go through here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from finetune.config.data import Data
-from finetune.config.outputs import PredictConfig
+from finetune.config.outputs import PredictConfig, level_conflicts
+from finetune.config.rules import refuse_conflicts
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.inference.predictor import Predictor, input_settings
@@ -18,7 +19,11 @@ from finetune.metrics import Thresholds
 from finetune.runs.run import Run
 from finetune.tables.cells import frame_of
 from finetune.tables.header import MissingColumn
-from finetune.tables.rows import stream_pieces
+from finetune.tables.rows import load_rows, stream_pieces
+from finetune.trust.evidence import Evidence
+from finetune.trust.intervals import text_lengths
+
+T = TypeVar("T")
 
 CHUNK_ROWS = 20_000
 """Read at a time. It is enough to repay loading models again, where they do not all fit."""
@@ -46,7 +51,7 @@ class Chunk:
 
 
 class Scoring:
-    def __init__(self, run: Run, predictor: Predictor, config: PredictConfig) -> None:
+    def __init__(self, run: Run, predictor: Predictor, config: PredictConfig, evidence: Evidence) -> None:
         self.run, self.predictor, self.config = run, predictor, config
         self._compares = run.task.compares
         self.models = _models(run, config.models)
@@ -63,6 +68,12 @@ class Scoring:
         self.id_required = bool(config.id)
         if self._names:
             self._read_as_named()
+        refuse_conflicts(level_conflicts(config.interval))
+        # Both are worked out now, so that a run which lacks them is refused before a model has worked.
+        self._intervals = None if config.interval is None else evidence.intervals
+        self._novelty = evidence.novelty if config.novelty else None
+        if self._intervals and config.interval:
+            self._intervals.reach(config.interval)
 
     def _read_as_named(self) -> None:
         texts, features = list(self._names.values()), self._as_named(self.run.data.features)
@@ -84,13 +95,51 @@ class Scoring:
         more = self._as_named([*self.predictor.numeric, *self.predictor.extra])
         return list(dict.fromkeys([*self.data.text_columns, *self.data.features, *more]))
 
+    @property
+    def text_names(self) -> dict[str, str]:
+        """The input's name for each of the run's text columns that it has."""
+        return self._names or {name: name for name in self.run.data.text_columns}
+
+    @property
+    def outputs(self) -> list[str]:
+        """A name for each number that the predictor gives."""
+        return ["score"] if self._alone else self.run.task.outputs
+
     def read(self, source: Any) -> Iterator[Chunk]:
+        return self._with_any_ids(lambda data: self._read(source, data))
+
+    def read_labelled(
+        self, source: Any, targets: list[str], further: Sequence[str], numbers: Sequence[str]
+    ) -> tuple[Chunk, pd.DataFrame]:
+        """All rows at once, and again as the input names them, with any of `targets` that it has and with `further`.
+
+        `numbers` are those of `further` that are numeric.
+        """
+        if self._alone:
+            raise UserError(f"The labels of {self.run} are for pairs. Name both texts' columns in text.")
+
+        def read(data: Data) -> tuple[Chunk, pd.DataFrame]:
+            extra, numeric = self._as_named(self.predictor.extra), self._as_named(self.predictor.numeric)
+            data = replace(data, targets=targets)
+            try:
+                rows = load_rows(
+                    source, data, labels="optional", extra=[*extra, *further], numeric=[*numeric, *numbers]
+                )
+            except MissingColumn as error:
+                if error.column in further:
+                    raise
+                raise self._with_advice(error, data) from None
+            return self._chunk(rows, data, {}), rows
+
+        return self._with_any_ids(read)
+
+    def _with_any_ids(self, read: Callable[[Data], T]) -> T:
         try:
-            return self._read(source, self.data)
+            return read(self.data)
         except MissingColumn as error:
             if error.column != self.data.id or self.id_required:
                 raise
-        return self._read(source, replace(self.data, id=None))
+        return read(replace(self.data, id=None))
 
     def _read(self, source: Any, data: Data) -> Iterator[Chunk]:
         keep = [name for name in dict.fromkeys(self.config.keep) if name != data.id]
@@ -103,59 +152,90 @@ class Scoring:
             if not (self.config.output and self.config.into_folder) and self.score_alone(error.column):
                 say(f'The input has no column "{error.column}", so each text gets a score by itself.')
                 return self._read(source, replace(self.data, id=data.id))
-            if error.column not in (data.id, *keep) and data.join_on and data.join is None:
-                advice = f'If it is in a second table, keyed by "{data.join_on}", name that in join.'
-            elif error.column in data.text_columns and not self._names:
-                advice = "If the input calls it something else, name that in text."
-            else:
+            if error.column in keep:
                 raise
-            raise UserError(f"{error} {advice}") from None
+            raise self._with_advice(error, data) from None
+        return (
+            self._chunk(rows, data, {name: _kept(piece.columns[name]) for name in keep})
+            for piece, rows in chain([first], pieces)
+        )
 
-        def chunk(piece: Any, rows: pd.DataFrame) -> Chunk:
-            # A kept column called "id" stands in for the row numbers.
-            copied = {data.id_column: rows[data.id_column].array} | {name: _kept(piece.columns[name]) for name in keep}
-            renamed = {ours: rows[theirs] for ours, theirs in self._names.items()}
-            rows = rows.drop(columns=self.run.data.text[1], errors="ignore") if self._alone else rows
-            return Chunk(rows.assign(**renamed) if renamed else rows, copied, numbered=not data.id)
+    def _with_advice(self, error: MissingColumn, data: Data) -> UserError:
+        if error.column != data.id and data.join_on and data.join is None:
+            return UserError(f'{error} If it is in a second table, keyed by "{data.join_on}", name that in join.')
+        if error.column in data.text_columns and not self._names:
+            return UserError(f"{error} If the input calls it something else, name that in text.")
+        return error
 
-        return (chunk(*each) for each in chain([first], pieces))
+    def _chunk(self, rows: pd.DataFrame, data: Data, kept: dict[str, Any]) -> Chunk:
+        # A kept column called "id" stands in for the row numbers.
+        copied = {data.id_column: rows[data.id_column].array} | kept
+        renamed = {ours: rows[theirs] for ours, theirs in self._names.items()}
+        if self.predictor.spans and self.run.data.id_column not in rows:  # A bad span is named by its row's id.
+            renamed[self.run.data.id_column] = rows[data.id_column]
+        rows = rows.drop(columns=self.run.data.text[1], errors="ignore") if self._alone else rows
+        return Chunk(rows.assign(**renamed) if renamed else rows, copied, numbered=not data.id)
 
-    def split(self, chunk: Chunk, characters: int) -> Iterator[Chunk]:
-        """In even parts of at most about that many characters."""
-        texts = (chunk.rows[name] for name in self._names or self.run.data.text_columns)
-        sizes = sum(each.str.len().fillna(0).to_numpy(int) for each in texts)
-        ends = np.cumsum(sizes + np.ones(len(chunk), int))
+    def split(self, chunk: Chunk, characters: int, times: np.ndarray | int = 1) -> Iterator[Chunk]:
+        """In even parts of at most about that many characters, if each row is read so many `times`."""
+        sizes = sum(chunk.rows[name].str.len().fillna(0).to_numpy(int) for name in self.text_names)
+        ends = np.cumsum((sizes + np.ones(len(chunk), int)) * times)
         total = int(ends.max(initial=1))
         marks = np.linspace(0, total, -(-total // characters) + 1)[1:-1]
         edges = [0, *(edge for edge in np.unique(ends.searchsorted(marks)).tolist() if edge), len(chunk)]
         return (chunk.take(slice(start, stop)) for start, stop in pairwise(edges))
 
     def prepare(self, chunk: Chunk) -> Callable[[], pd.DataFrame]:
-        """Tokenise now. Calling the result runs the models, and gives the output's rows."""
-        pending = self.predictor.prepare(chunk.rows, self.models)
+        """Tokenise and measure the texts now. Calling the result runs the models, and gives the output's rows."""
+        pending, columns = self.predictor.prepare(chunk.rows, self.models), self._columns(chunk.rows)
 
         def frame() -> pd.DataFrame:
-            columns = self.columns(chunk.rows, pending())
-            if clashes := [name for name in chunk.copied if name in columns]:
-                raise UserError(
-                    f'"{clashes[0]}" is a column of the predictions, so the input\'s cannot be copied beside it. '
-                    "Take it out of keep, or rename it in the input."
-                )
-            return frame_of(chunk.copied | columns)
+            found = columns(pending())
+            refuse_clashes(chunk.copied, found)
+            return frame_of(chunk.copied | found)
 
         return frame
 
-    def columns(self, rows: pd.DataFrame, predictions: np.ndarray) -> dict[str, Any]:
-        """What follows the id and the kept columns, for `predictions` of `rows`. There may be no rows."""
-        return {"score": predictions[:, 0]} if self._alone else self.run.task.columns(predictions, self._thresholds)
+    def _columns(self, rows: pd.DataFrame) -> Callable[[np.ndarray], dict[str, Any]]:
+        """From predictions of `rows` to what follows the id and the kept columns. There may be no rows."""
+        task, intervals, level = self.run.task, self._intervals, self.config.interval
+        if intervals and self._alone:
+            raise UserError(f"interval needs pairs: {self.run} has no labels for single texts' scores. Remove it.")
+        lengths = text_lengths(rows, self.run.data.text_columns) if intervals else np.empty(0)
+        novelty = {"novelty": self._novelty.percentiles(rows)} if self._novelty else {}
+
+        def columns(predictions: np.ndarray) -> dict[str, Any]:
+            own = {"score": predictions[:, 0]} if self._alone else task.columns(predictions, self._thresholds)
+            ends = intervals.columns(task, level, predictions, lengths, self._thresholds) if intervals and level else {}
+            refuse_clashes({}, own, ends, novelty)
+            return own | ends | novelty
+
+        return columns
 
     @property
     def output_columns(self) -> list[str]:
-        rows = pd.DataFrame({name: pd.Series(dtype="str") for name in self.run.data.text_columns})
-        return list(self.columns(rows, np.empty((0, len(self.run.task.outputs)))))
+        rows = pd.DataFrame({name: pd.Series(dtype="str") for name in self.text_names})
+        return list(self._columns(rows)(np.empty((0, len(self.run.task.outputs)))))
 
     def _as_named(self, columns: Any) -> list[str]:
         return [self._names.get(name, name) for name in columns]
+
+
+def refuse_clashes(copied: Iterable[str], *made: Iterable[str]) -> None:
+    """An output's columns, the input's and those that are `made`, must have different names."""
+    taken: set[str] = set()
+    for name in chain(*made):
+        if name in taken:
+            raise UserError(
+                f'The output would have two columns "{name}", since a target or a class has that name. Ask for fewer '
+                "columns, or train with another name for it."
+            )
+        if name in copied:
+            raise UserError(
+                f'"{name}" is a column of the predictions, so the input\'s cannot be copied beside it. '
+                "Take it out of keep, or rename it in the input."
+            )
+        taken.add(name)
 
 
 def _kept(cells: Any) -> Any:
@@ -188,6 +268,8 @@ def _models(run: Run, names: list[str] | None) -> list[str] | None:
         return None
     folder = run.origin.path
     held = [name for name in run.model_names if (folder / name).is_dir()]
+    if not run.model_names:
+        raise UserError(f"models does nothing: {run} holds one model. Remove it.")
     for name in names or [""]:
         if name not in held:
             raise UserError(f'models: {run} has no model "{name}". Its models are {", ".join(held)}.')

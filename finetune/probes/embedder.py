@@ -36,6 +36,9 @@ class SpanBatcher(Batcher):
         super().__init__(encoded, window=window)
         self._spans = spans
 
+    def repeats(self) -> np.ndarray:
+        return super().repeats() & (self._spans == np.roll(self._spans, 1, axis=0)).all((1, 2))
+
     def batch(self, rows: np.ndarray, device: torch.device | str) -> PackedBatch:
         batch, lengths = super().batch(rows, device), self._lengths[rows]
         firsts = self._spans[rows, :, 0] + (lengths.cumsum() - lengths)[:, None]

@@ -1,6 +1,7 @@
 """Prediction with a probe: its backbones' embeddings, then its stored heads."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -46,6 +47,8 @@ class ProbePredictor(Predictor):
         self.run, self.options = run, options
         self.config = parse(ProbeConfig, run.config)
         self.numeric, self.extra = self.config.embed.offset_columns, self.config.embed.mention_columns
+        within = self.config.data.text_columns[0]
+        self.spans = [replace(span, within=span.within or within) for span in self.config.embed.spans.values()]
         self._heads: dict[str, Arrays] = {}
         self._last: dict[str, Inputs] = {}
 

@@ -10,7 +10,9 @@ import numpy as np
 LEFT, RIGHT, TOP, BOTTOM = 62, 328, 10, 236
 _CELLS = 44
 _SHADES = 6
-_MOST_POINTS = 60
+_MOST_POINTS, _MOST_DOTS = 60, 15
+# The standard deviation of the smoothing window, as a share of a line's length.
+_SMOOTHING = 0.06
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,13 @@ class Chart:
     marks: list[Mark] = field(default_factory=list)
 
 
-def line_chart(title: str, x_label: str, y_label: str, lines: Mapping[str, np.ndarray]) -> Chart | None:
-    """Each line is [points, 2]. A long one is averaged over equal stretches. None if there is nothing to draw."""
+def line_chart(
+    title: str, x_label: str, y_label: str, lines: Mapping[str, np.ndarray], smooth: bool = False
+) -> Chart | None:
+    """Each line is [points, 2]. A long one is averaged over equal stretches. None if there is nothing to draw.
+
+    With `smooth`, a noisy line is drawn faintly, under its trend.
+    """
     finite = {name: points[np.isfinite(points).all(1)] for name, points in lines.items()}
     short = {name: _averaged(points) for name, points in finite.items() if len(points)}
     if not short:
@@ -67,13 +74,28 @@ def line_chart(title: str, x_label: str, y_label: str, lines: Mapping[str, np.nd
     x = Axis.around(x_label, np.append(every[:, 0], 0), LEFT, RIGHT)
     y = Axis.around(y_label, every[:, 1], BOTTOM, TOP)
     marks = []
+
+    def spots(points: np.ndarray) -> list[str]:
+        return [f"{a:.1f} {b:.1f}" for a, b in zip(x.place(points[:, 0]), y.place(points[:, 1]), strict=True)]
+
     for name, points in short.items():
-        spots = [f"{a:.1f} {b:.1f}" for a, b in zip(x.place(points[:, 0]), y.place(points[:, 1]), strict=True)]
         colour = f"c{list(lines).index(name) % 10}"
-        marks.append(Mark(f"line {colour}", "M" + "L".join(spots), name))
-        if max(map(len, short.values())) <= 15:
-            marks.append(Mark(f"dots {colour}", "".join(f"M{spot}h0" for spot in spots)))
+        if max(map(len, short.values())) <= _MOST_DOTS:
+            marks.append(Mark(f"dots {colour}", "".join(f"M{spot}h0" for spot in spots(points))))
+        elif smooth and len(points) > _MOST_DOTS:
+            marks.insert(0, Mark(f"faint {colour}", "M" + "L".join(spots(points))))
+            points = _smoothed(points)
+        marks.append(Mark(f"line {colour}", "M" + "L".join(spots(points)), name))
     return Chart(title, x, y, marks)
+
+
+def _smoothed(points: np.ndarray) -> np.ndarray:
+    """A straight line is fitted around each point. A moving mean would lag, and flatten a loss's first fall."""
+    across, up = points.T
+    offsets = (across - across[:, None]) / (np.ptp(across) or 1)
+    weights = np.exp(-((offsets / _SMOOTHING) ** 2) / 4)
+    trend = [np.polyfit(near, up, 1, w=weight)[1] for near, weight in zip(offsets, weights, strict=True)]
+    return np.column_stack([across, np.clip(trend, up.min(), up.max())])
 
 
 def _averaged(points: np.ndarray) -> np.ndarray:

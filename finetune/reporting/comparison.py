@@ -1,4 +1,4 @@
-"""Runs lined up on the same rows and ranked, with a paired bootstrap for how sure each difference is."""
+"""Runs lined up on the same rows and ranked."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -9,13 +9,10 @@ import pandas as pd
 
 from finetune.errors import UserError, suggest
 from finetune.metrics import Metric
+from finetune.reporting.bootstrap import Bootstrap, Estimate
+from finetune.reporting.scored import Scored, units_of
 from finetune.runs.oof import other_labels, places_of
 from finetune.runs.run import Run
-from finetune.tables.folds import unit_codes
-
-RESAMPLES = 2000
-# More units than this are first put into this many random blocks. The spread of a sum stays the same.
-_BLOCKS = 2000
 
 
 @dataclass
@@ -53,11 +50,34 @@ class Comparison:
         return self.reference.task.labels(self.rows)
 
     @cached_property
-    def units(self) -> np.ndarray:
-        """Codes from 0 for what is sampled as one: a group, a set of duplicate texts, or a row."""
-        if self.group or self.reference.data.text_columns:
-            return unit_codes(self.rows, self.reference.data, self.group)
-        return np.arange(len(self.rows))
+    def bootstrap(self) -> Bootstrap:
+        return Bootstrap(units_of(self.rows, self.reference.data, self.group))
+
+    def difference(self, entry: Entry) -> Estimate:
+        """A run's score minus the best run's, on the rows that both predict."""
+        best = self.entries[0].decided
+        return self.bootstrap.difference(self.metric, predicted(self.truth, entry.decided, best), entry.decided, best)
+
+    @cached_property
+    def best_rows(self) -> np.ndarray:
+        """Those that the best run predicts."""
+        return np.flatnonzero(~np.isnan(self.entries[0].predictions).any(1))
+
+    @cached_property
+    def best(self) -> Scored:
+        entry, task, done = self.entries[0], self.reference.task, self.best_rows
+        rows, truth, predictions = (
+            self.rows.take(done).reset_index(drop=True),
+            self.truth[done],
+            entry.predictions[done],
+        )
+        found = Scored(
+            task, self.metric, self.reference.data, rows, self.group, truth, predictions, entry.decided[done]
+        )
+        if task.gives_grades or self.metric.scores == "grades":
+            found.grades = task.metric("qwk").decide(truth, predictions, rows["fold"].to_numpy())
+            found.thresholds = task.thresholds(self.metric, truth, predictions) if task.gives_grades else None
+        return found
 
     def score(self, decided: np.ndarray, rows: np.ndarray | slice = slice(None)) -> float:
         """The score on those of `rows` that are predicted."""
@@ -147,42 +167,3 @@ def _line_up(run: Run, comparison: Comparison) -> Entry:
     }
     found = [note for note, applies in notes.items() if applies]
     return Entry(run, str(run), predictions, decided, found, whole, comparison.score(decided))
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A run's score minus the best run's, on the rows that both predict, with its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-    @property
-    def clear(self) -> bool:
-        return self.low > 0 or self.high < 0
-
-
-class Bootstrap:
-    def __init__(self, comparison: Comparison) -> None:
-        self.comparison = comparison
-        random = np.random.default_rng(0)
-        units = int(comparison.units.max()) + 1
-        count = min(units, _BLOCKS)
-        self.blocks = (random.permutation(units) % count)[comparison.units]
-        # [resamples, blocks]: how often each block is drawn.
-        self.draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLES).astype(float)
-
-    def difference(self, entry: Entry, best: Entry) -> Difference:
-        truth = predicted(self.comparison.truth, entry.decided, best.decided)
-        differences = self._scores(truth, entry.decided) - self._scores(truth, best.decided)
-        value, resampled = differences[0], differences[1:][np.isfinite(differences[1:])]
-        if len(resampled) < RESAMPLES / 2 or len(np.unique(self.blocks[~np.isnan(truth).all(1)])) < 2:
-            return Difference(value, np.nan, np.nan)
-        return Difference(value, *np.quantile(resampled, [0.025, 0.975]))
-
-    def _scores(self, truth: np.ndarray, decided: np.ndarray) -> np.ndarray:
-        """The score on the rows as they are, then on each resample."""
-        terms = self.comparison.metric.row_terms(truth, decided)
-        sums = np.column_stack([np.bincount(self.blocks, term) for term in terms.reshape(len(terms), -1).T])
-        totals = np.vstack([sums.sum(0), self.draws @ sums])
-        return self.comparison.metric.from_sums(totals.reshape(-1, *terms.shape[1:]))

@@ -1,6 +1,5 @@
 """The report's tables of scores."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,34 +8,14 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from finetune.reporting.comparison import Bootstrap, Comparison, Difference, Entry, predicted
+from finetune.reporting.bootstrap import Estimate
+from finetune.reporting.comparison import Comparison, Entry, predicted
+from finetune.reporting.rendering import Cell, Table, number
+from finetune.reporting.scored import fifths, main_text, rows_by_value
 
 MOST_SLICES = 60
 MOST_RUNS_ACROSS = 6
 MOST_CORRELATED = 20
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    style: str = ""  # Classes in page.css.
-
-
-@dataclass(frozen=True)
-class Table:
-    """The first cell of each row names it."""
-
-    header: list[Cell]
-    rows: list[list[Cell]]
-    note: str = ""
-
-    def turned(self) -> "Table":
-        header, *rows = map(list, zip(self.header, *self.rows, strict=True))
-        # A column's name is aligned as its cells are.
-        header = [
-            Cell(name.text, "number" * ("number" in cell.style)) for name, cell in zip(header, rows[0], strict=True)
-        ]
-        return Table(header, rows, self.note)
 
 
 @dataclass(frozen=True)
@@ -45,26 +24,16 @@ class Place:
 
     rank: str
     entry: Entry
-    difference: Difference | None
+    difference: Estimate | None
     test: float | None
     seconds: float | None
 
 
-def number(value: float | None, sign: str = "", like: float = 1) -> str:
-    """With four decimals, or as many as give a number the size of `like` four or five digits."""
-    if value is None or not math.isfinite(value):
-        return "–"
-    size = math.floor(math.log10(abs(like))) if like and math.isfinite(like) else 0
-    decimals = min(12, 3 - size) if size < -1 else min(4, max(0, 4 - size))
-    return f"{value:{sign}z,.{decimals}f}"
-
-
 def ranking(comparison: Comparison) -> list[Place]:
     best, places = comparison.entries[0], []
-    bootstrap = Bootstrap(comparison) if len(comparison.entries) > 1 else None
     for rank, entry in enumerate(comparison.entries, 1):
         record = {} if entry.run.foreign else entry.run.metrics
-        difference = bootstrap.difference(entry, best) if bootstrap and entry is not best else None
+        difference = comparison.difference(entry) if entry is not best else None
         test = record.get("test") if entry.run.metric == comparison.metric.name else None
         places.append(Place(str(rank) if entry.whole else "–", entry, difference, test, record.get("seconds")))
     return places
@@ -84,7 +53,7 @@ def by_target(comparison: Comparison) -> Table | None:
 
 
 def by_fold(comparison: Comparison) -> Table:
-    slices = _slices(comparison.rows["fold"])
+    slices = rows_by_value(comparison.rows["fold"])
     note = f"The first {MOST_SLICES} of {len(slices):,} folds." if len(slices) > MOST_SLICES else ""
     return _by_slice(
         comparison, {f"fold {fold}": rows for fold, rows in islice(slices.items(), MOST_SLICES)}, note, alone=True
@@ -94,7 +63,7 @@ def by_fold(comparison: Comparison) -> Table:
 def by_group(comparison: Comparison) -> Table | None:
     if comparison.group in (None, "fold"):
         return None
-    slices = _slices(comparison.rows[comparison.group])
+    slices = rows_by_value(comparison.rows[comparison.group])
     largest = sorted(slices, key=lambda group: -len(slices[group]))[:MOST_SLICES]
     best = comparison.entries[0].decided
     largest.sort(key=lambda group: comparison.metric.as_loss(comparison.score(best, slices[group])))
@@ -103,18 +72,13 @@ def by_group(comparison: Comparison) -> Table | None:
 
 
 def by_length(comparison: Comparison) -> Table | None:
-    if not (column := main_text(comparison)):
+    if not (column := main_text(comparison.rows, comparison.reference.data)):
         return None
     lengths = comparison.rows[column].str.len().to_numpy()
-    fifths = np.searchsorted(np.quantile(lengths, [0.2, 0.4, 0.6, 0.8]), lengths)
-    slices = {f"{lengths[rows].min():,} to {lengths[rows].max():,}": rows for rows in _slices(fifths).values()}
+    slices = {
+        f"{lengths[rows].min():,} to {lengths[rows].max():,}": rows for rows in rows_by_value(fifths(lengths)).values()
+    }
     return _by_slice(comparison, slices)
-
-
-def main_text(comparison: Comparison) -> str | None:
-    """The text column that varies most: the answer, not the prompt that many rows share."""
-    columns = comparison.reference.data.text_columns
-    return max(columns, key=lambda name: comparison.rows[name].iloc[:10_000].nunique(), default=None)
 
 
 def error_correlation(comparison: Comparison) -> Table | None:
@@ -141,12 +105,6 @@ def error_correlation(comparison: Comparison) -> Table | None:
     ]
     note = f"The best {len(entries)} runs." if sum(entry.whole for entry in comparison.entries) > len(entries) else ""
     return Table([Cell(""), *(Cell(str(rank + 1), "number") for rank in range(len(entries)))], rows, note)
-
-
-def _slices(values: "pd.Series | np.ndarray") -> dict[object, np.ndarray]:
-    codes, names = pd.factorize(values, sort=True)
-    rows = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
-    return dict(zip(names, rows, strict=True))
 
 
 def _by_slice(comparison: Comparison, slices: Mapping[str, np.ndarray], note: str = "", alone: bool = False) -> Table:

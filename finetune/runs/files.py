@@ -32,6 +32,9 @@ ENDED_EARLY = "ended-early.txt"
 FINAL = "full-0"
 """A blend's or a stack's model that was fitted on every fold. It combines each member's own prediction of new text."""
 
+RECORDS = "finetune-records"
+"""In a transformers or ONNX export: the folder with what a run has at its top, by which the commands can open it."""
+
 PREDICTIONS, SUMMARY, CHECKPOINTS = "predictions.safetensors", "summary.json", "checkpoints"
 
 
@@ -259,6 +262,8 @@ def why_not_a_run(path: Path, typed: str) -> str:
         beside = [shown(each) for each in path.parent.glob("*") if is_run(each)]
         nearest = get_close_matches(shown(path), beside, n=1)
         return f"There is no run at {typed}. " + (f'Did you mean "{nearest[0]}"?' if nearest else "Check the path.")
+    if (path / "export.json").is_file():
+        return f"{typed} is an export with no folder {RECORDS}, so finetune cannot open it. Export the run again."
     if inside := sorted(shown(each) for each in path.iterdir() if is_run(each)):
         return (
             f'{typed} is not a run, but it holds some. Name one, such as "{inside[0]}", or, for a blend, a stack or a '

@@ -131,7 +131,13 @@ def backbone_ancestors(backbone: str, tables: Tables) -> list[Ancestor | Exporte
 
 
 def lineage(run: Run) -> list[Run]:
-    """`run`, and those that it learned from which are still there, if they hold their texts."""
+    """`run`, and those that it learned from which are still there: one for each table of texts."""
+    # A blend's members mostly hold one table.
+    tables = {(each.manifest["made_from"]["training rows"], *each.data.text_columns): each for each in _ancestry(run)}
+    return [each for each in tables.values() if each.data.text_columns]
+
+
+def _ancestry(run: Run) -> list[Run]:
     found, waiting = dict[Path, Run](), [run]
     while waiting:
         if (each := waiting.pop()).path.resolve() in found or each.foreign or each.exported:
@@ -142,9 +148,13 @@ def lineage(run: Run) -> list[Run]:
             for index in range(len(records)):
                 with suppress(UserError):
                     waiting.append(each.source(role, index))
-    # A blend's members mostly hold one table.
-    tables = {(each.manifest["made_from"]["training rows"], *each.data.text_columns): each for each in found.values()}
-    return [each for each in tables.values() if each.data.text_columns]
+    return list(found.values())
+
+
+def exported_samples(run: Run) -> list[Prints]:
+    """The samples of every exported backbone that `run`, or a run that it learned from, was started on."""
+    places = (place for each in _ancestry(run) for backbone in _backbones(each) for place in _sampled(backbone))
+    return [Prints.restore(each) for place in dict.fromkeys(places) for each in read_json(place / SAMPLE)]
 
 
 def write_sample(backbone: str | Path, folder: Path) -> None:

@@ -19,6 +19,7 @@ from finetune.metrics import Thresholds
 from finetune.runs.files import (
     CHECKPOINTS,
     FINAL,
+    RECORDS,
     backbone_fingerprint,
     digest,
     file_fingerprint,
@@ -46,16 +47,17 @@ T = TypeVar("T")
 
 
 class Run:
-    """Any kind of run: `train`, `rescore`, `probe`, `blend`, `stack`, or `foreign` for another program's oof.csv."""
+    """Any kind of run in `RUN_KINDS`: ours, an export of one, or `foreign` for another program's oof.csv."""
 
     def __init__(self, path: "str | os.PathLike[str]") -> None:
         self.path = user_path(path).absolute()
         self._cache: dict[str, tuple[tuple[int, ...], Any]] = {}
-        if not is_run(self.path):
+        self.records = self.path / RECORDS if is_run(self.path / RECORDS) else self.path
+        if not is_run(self.records):
             raise UserError(why_not_a_run(self.path, os.fspath(path)))
         self.manifest: dict[str, Any] = {"format": FORMAT, "kind": "foreign", "models": [], "sources": {}}
-        if (self.path / "run.json").exists():
-            self.manifest = read_manifest(self.path)
+        if (self.records / "run.json").exists():
+            self.manifest = read_manifest(self.records)
         self.kind: str = self.manifest["kind"]
         if self.kind not in RUN_KINDS:
             raise UserError(f'{self} is a "{self.kind}" run, which this version of finetune does not know. Upgrade it.')
@@ -85,7 +87,7 @@ class Run:
         if self.foreign:
             id_column, targets = foreign_columns(self.path / "oof.csv")
             return {"data": {"id": id_column, "targets": targets}, "cv": {}, "metric": "mcrmse"}
-        config = read_config(self.path, self.manifest)
+        config = read_config(self.records, self.manifest)
         if self.exported and self.manifest["exported"].get("code"):  # Its own copy of the user's pooling file.
             config["pooling"]["_target_"] = str(self.path / config["pooling"]["_target_"])
         return config
@@ -114,7 +116,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         if not self.foreign:
-            return with_keys(read_json(file := self.path / "metrics.json"), _STATE, file)
+            return with_keys(read_json(file := self.records / "metrics.json"), _STATE, file)
         scores = self.score_oof(self.require_oof())
         facts = {"test": None, "complete": self.complete, "selected_on_validation": False}
         return {"kind": "foreign", "metric": self.metric, **scores, **facts}
@@ -122,7 +124,7 @@ class Run:
     @property
     def complete(self) -> bool:
         if not self.foreign:
-            return (self.path / "metrics.json").exists() and self.metrics["complete"]
+            return (self.records / "metrics.json").exists() and self.metrics["complete"]
         oof = self.require_oof()
         missing = np.isnan(self.task.predictions(oof)) & ~np.isnan(self.task.labels(oof))
         return not missing[oof["fold"].to_numpy() >= 0].any()

@@ -106,8 +106,7 @@ def test_a_student_has_no_cv_score_and_is_refitted_on_the_same_pool(base, backbo
     record = small.metrics
     assert record["cv"] is None and "inherited" not in record and record["teacher"]["cv"] == base.metrics["cv"]
     assert record["models"]["full-0"]["pool_rows"] == 12 and "has no CV score" in capsys.readouterr().out
-    with pytest.raises(UserError, match="no folds"):
-        held_out_predictions(small)
+    assert held_out_predictions(small) is None
     Path("pool.csv").rename("moved.csv")
     for pool in ({}, {"pseudo.pool": POOL[1:]}):
         with pytest.raises(UserError, match="needs the same one"):

@@ -1,46 +1,38 @@
 """`finetune report`: one HTML page, with no scripts and no other files, and the ranking in the terminal."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+import pandas as pd
 
 from finetune.config.outputs import ReportConfig
-from finetune.console import printable, say, show_table
+from finetune.console import say, show_table
+from finetune.errors import UserError
 from finetune.reporting import details, scores
+from finetune.reporting.audit import Audit, matched_columns
+from finetune.reporting.bootstrap import FEW_GROUPS, RESAMPLES
 from finetune.reporting.charts import Axis
-from finetune.reporting.comparison import RESAMPLES, Comparison, compare
-from finetune.reporting.scores import Place, number
-from finetune.runs.files import write_text
+from finetune.reporting.comparison import Comparison, Entry, compare
+from finetune.reporting.coverage import USUAL_LEVEL, Coverage
+from finetune.reporting.mistakes import doubtful_labels, doubts_table
+from finetune.reporting.rendering import number, write_page
+from finetune.reporting.scores import Place
 from finetune.runs.run import find_runs
 
-_FEW_GROUPS = 20
+# Of the best runs, so many are asked about each label.
+_MOST_JUDGES = 5
 
 
 def report(config: ReportConfig) -> Path:
     comparison = compare(find_runs(config.runs), config.metric, config.group)
-    places = scores.ranking(comparison)
-    write_text(config.output, _render(comparison, places, config.worst))
-    _show_ranking(comparison, places)
-    say(f"The report is in {config.output}")
-    return Path(config.output)
-
-
-def _render(comparison: Comparison, places: list[Place], worst: int) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    parts: dict[str, Any] = {
+    places, columns, best = scores.ranking(comparison), _columns(comparison, config), comparison.best
+    coverage = Coverage.across_folds(best, config.interval or USUAL_LEVEL, required=bool(config.interval))
+    audit, judges = Audit.of(best, coverage, config, columns), _judges(comparison)
+    doubts = doubtful_labels(best, [entry.predictions[comparison.best_rows] for entry in judges])
+    parts = {
         "comparison": comparison,
         "places": places,
         "baseline": comparison.score(comparison.baseline),
-        "direction": "higher" if comparison.metric.higher_is_better else "lower",
         "axis": _interval_axis(places),
         "resampling": _resampling(comparison),
         "settings": details.differing_settings(comparison),
@@ -48,14 +40,41 @@ def _render(comparison: Comparison, places: list[Place], worst: int) -> str:
         "by_target": scores.by_target(comparison),
         "by_group": scores.by_group(comparison),
         "by_length": scores.by_length(comparison),
-        "main_text": scores.main_text(comparison),
         "curves": details.training_curves(comparison),
-        "scatters": details.predicted_against_true(comparison),
         "correlation": scores.error_correlation(comparison),
         "weights": details.blend_weights(comparison),
-        "misses": details.worst_rows(comparison, worst),
+        "judges": [entry.name for entry in judges],
+        "doubts": doubts_table(best, doubts, with_texts=config.worst > 0),
+        "duration": _duration,
     }
-    return environment.get_template("page.html").render(parts, number=number, duration=_duration, clip=np.clip)
+    write_page(config.output, "report.html", audit.page_parts(config.worst) | parts)
+    _show_ranking(comparison, places)
+    audit.show()
+    if len(doubts):
+        say(f"Labels that may be wrong: {len(doubts):,}. The page lists them.")
+    say(f"The report is in {config.output}")
+    return Path(config.output)
+
+
+def _columns(comparison: Comparison, config: ReportConfig) -> pd.DataFrame:
+    """Those of `by` and `raters`, for the best run's rows."""
+    best = comparison.best
+    if config.data is not None:
+        return matched_columns(config, best.rows, best.data, best.task)
+    if lacking := [*(name for name in config.by if name not in best.rows), *config.raters]:
+        raise UserError(
+            f'{comparison.reference} did not keep a column "{lacking[0]}" to read. Name a table that has it and the '
+            "rows' ids, as in data=train.csv."
+        )
+    return best.rows
+
+
+def _judges(comparison: Comparison) -> list[Entry]:
+    """The best runs. One that diverged would veto at random, and a blend only repeats its members."""
+    best, loss = comparison.entries[0], comparison.metric.as_loss
+    halfway = (loss(best.score) + loss(comparison.score(comparison.baseline))) / 2
+    good = [entry for entry in comparison.entries if entry.whole and loss(entry.score) <= halfway]
+    return ([entry for entry in good if not entry.run.combined] or good or [best])[:_MOST_JUDGES]
 
 
 def _interval_axis(places: list[Place]) -> Axis:
@@ -67,10 +86,10 @@ def _interval_axis(places: list[Place]) -> Axis:
 
 
 def _resampling(comparison: Comparison) -> str:
-    units = int(comparison.units.max()) + 1
+    units = comparison.bootstrap.units
     if not comparison.group:
         return f"Intervals are from {RESAMPLES:,} paired resamples of the rows."
-    caution = " With so few groups they are rough, and too narrow." if units < _FEW_GROUPS else ""
+    caution = " With so few groups they are rough, and too narrow." if units < FEW_GROUPS else ""
     return (
         f'Intervals are from {RESAMPLES:,} paired resamples of the {units:,} groups in "{comparison.group}".{caution}'
     )
@@ -109,5 +128,8 @@ def _show_ranking(comparison: Comparison, places: list[Place]) -> None:
     show_table([header[column] for column in used], ([line[column] for column in used] for line in lines))
     if len(places) > 1:
         say(_resampling(comparison))
+    if not np.isnan((own := comparison.best.score).low):
+        ends = " to ".join(number(each, like=like) for each in (own.low, own.high))
+        say(f"The 95% interval of {places[0].entry.name}'s own score is {ends}.")
     for _, reason in comparison.left_out:
         say(f"Left out: {reason}")

@@ -1,0 +1,99 @@
+"""What `evaluate` and `report` both check, and reading the columns that `by` and `raters` name for it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from finetune.config.data import Data
+from finetune.config.outputs import EvaluateConfig, ReportConfig
+from finetune.console import say
+from finetune.errors import UserError
+from finetune.reporting.charts import density_chart
+from finetune.reporting.coverage import Coverage
+from finetune.reporting.mistakes import confusion, confusion_table, worst_rows
+from finetune.reporting.raters import agreement, agreement_table, rater_columns
+from finetune.reporting.scored import Scored, main_text
+from finetune.reporting.slices import Slices, slices_of
+from finetune.runs.oof import first_other_text, places_of
+from finetune.tables.rows import load_rows
+from finetune.tables.sources import source_name
+from finetune.tasks import Classes, Task
+
+_MOST_SLICES_PRINTED = 20
+
+
+@dataclass(frozen=True)
+class Audit:
+    scored: Scored
+    coverage: Coverage | None
+    slices: Slices | None
+    raters: pd.DataFrame | None
+
+    @classmethod
+    def of(
+        cls, scored: Scored, coverage: Coverage | None, config: EvaluateConfig | ReportConfig, columns: pd.DataFrame
+    ) -> "Audit":
+        """`columns` has those of `by` and `raters`, for the scored rows."""
+        slices = Slices.of(scored, {name: slices_of(name, columns[name]) for name in config.by}) if config.by else None
+        return cls(scored, coverage, slices, agreement(scored, columns[config.raters]) if config.raters else None)
+
+    def page_parts(self, worst: int) -> dict[str, Any]:
+        scored, slices = self.scored, self.slices
+        outputs = zip(scored.task.outputs, scored.truth.T, scored.predictions.T, strict=True)
+        # Labels of 0 and 1 make no picture.
+        scatters = [] if scored.task.gives_chances else [chart for each in outputs if (chart := density_chart(*each))]
+        return {
+            "scored": scored,
+            "direction": "higher" if scored.metric.higher_is_better else "lower",
+            "main_text": main_text(scored.rows, scored.data),
+            "slices": slices,
+            "raters": None if self.raters is None else agreement_table(self.raters),
+            "coverage": self.coverage,
+            "confusion": {name: confusion_table(counts) for name, counts in confusion(scored).items()},
+            "scatters": scatters,
+            "misses": worst_rows(scored, worst),
+        }
+
+    def show(self) -> None:
+        if self.coverage:
+            say(str(self.coverage))
+        if self.slices:
+            for table in map(self.slices.overview, self.slices.columns):
+                if len(table.rows) <= _MOST_SLICES_PRINTED + 1:
+                    table.show()
+            say("\n".join(self.slices.findings()))
+        if self.raters is not None:
+            agreement_table(self.raters).show()
+
+
+def with_raters(data: Data, task: Task, raters: list[str]) -> tuple[Data, list[str]]:
+    """Settings that read the raters' columns as labels are read, and those of them that are numbers."""
+    rater_columns(task, raters)
+    if isinstance(task, Classes):
+        return replace(data, categories=data.categories | {name: [] for name in raters}), []
+    return data, raters
+
+
+def matched_columns(config: EvaluateConfig | ReportConfig, rows: pd.DataFrame, data: Data, task: Task) -> pd.DataFrame:
+    """The columns of `by` and `raters` from the table `config.data`, for `rows`. A row that it lacks is empty."""
+    name, id_column = source_name(config.data), (config.id if isinstance(config, ReportConfig) else None) or data.id
+    # Row numbers match even between different files, so without ids the texts have to show that rows are the same.
+    texts = [] if data.id else [each for each in [main_text(rows, data)] if each]
+    quoting = config.quoting if isinstance(config, EvaluateConfig) else "auto"
+    settings, numeric = with_raters(Data(id=id_column, encoding=config.encoding, quoting=quoting), task, config.raters)
+    table = load_rows(config.data, settings, labels="none", extra=[*config.by, *config.raters, *texts], numeric=numeric)
+    places = places_of(rows[data.id_column], table, settings.id_column, name)
+    if texts and ((places < 0).any() or first_other_text(rows, table.take(places), texts) is not None):
+        raise UserError(
+            f"The rows have no ids, so {name} is matched to them by row number, and its texts are not the same. Use "
+            "the table that those rows came from, in the same order."
+        )
+    if (places < 0).all():
+        raise UserError(
+            f'{name} has none of the rows\' ids, such as "{rows[data.id_column].iloc[0]}". Check data and id.'
+        )
+    if lacking := int((places < 0).sum()):
+        say(f"{name} lacks {lacking:,} of the {len(rows):,} rows' ids, so their cells count as empty.")
+    found = table.reindex(places).reset_index(drop=True)
+    return found.fillna({each: "" for each in found.columns if each not in numeric})
