@@ -50,6 +50,8 @@ def test_the_commands_run(page, backbone, tmp_path, monkeypatch):
         tiny.labelled(4, seed).rename(columns=names)[["text_id", "full_text", "prompt", "other"]].to_csv(
             name, index=False
         )
+    holdout = tiny.labelled(12, seed=3).rename(columns=names)
+    holdout.assign(gender=["F", "M"] * 6, r1=holdout["grade"], r2=holdout["grade"][::-1].array).to_csv("holdout.csv")
 
     variables = {}
     for language, code in BLOCK.findall(page.read_text()):

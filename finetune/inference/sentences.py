@@ -1,5 +1,6 @@
 """Each sentence's effect on a prediction: the score with that sentence, minus the score without it."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,6 +15,8 @@ from finetune.tables.cells import first, frame_of, quoted
 
 MOST_SENTENCES, MOST_CHARACTERS = 1000, 100_000
 """In one row. It is scored once for each sentence, so its cost grows with the square of its length."""
+
+_SHORTENED = re.compile(r"(\b(Mrs?|Ms|Dr|Prof|vs|e\.g|i\.e)|^\d\d?|(?P<initials>\b(etc|[^\W\d]\.[^\W\d])))\Z", re.M)
 
 
 @dataclass(frozen=True)
@@ -128,10 +131,19 @@ class Explainer:
 
 def sentences_of(text: str) -> Iterator[tuple[int, int]]:
     """Where each starts and ends, without the white space around it."""
-    edges = [0, *(found.end() for found in UNITS["sentence"].finditer(text)), len(text)]
+    ends = (found for found in UNITS["sentence"].finditer(text) if not _goes_on(text, found))
+    edges = [0, *(found.end() for found in ends), len(text)]
     for start, end in pairwise(edges):
         if inked := text[start:end].lstrip():
             yield end - len(inked), end - len(inked) + len(inked.rstrip())
+
+
+def _goes_on(text: str, end: re.Match[str]) -> bool:
+    """Whether a full stop only closes a title, a list's number, or initials that a small letter follows."""
+    if end[0] != ". ":
+        return False
+    found = _SHORTENED.search(text, max(0, end.start() - 6), end.start())
+    return bool(found and (not found["initials"] or text[end.end() : end.end() + 1].islower()))
 
 
 def _cuts(texts: Sequence[str], sentences: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ _FIFTHS = ("{} fifth", "second fifth", "middle fifth", "fourth fifth", "{} fifth
 @dataclass(frozen=True)
 class Coverage:
     level: float
-    # For each `part` of the rows: its labels, the share that is `covered`, and the mean `width`, or size of a set.
+    # For each `part`: its `rows`, the share of labels that is `covered`, and the mean `width`, or size of a set.
     frame: pd.DataFrame
     of_sets: bool
 
@@ -47,7 +47,11 @@ class Coverage:
         known, records = ~np.isnan(covered), []
         for name, cells in _parts(scored, covered.shape[1]):
             if (cells := cells & known).any():
-                figures = {"labels": int(cells.sum()), "covered": covered[cells].mean(), "width": widths[cells].mean()}
+                figures = {
+                    "rows": int(cells.any(1).sum()),
+                    "covered": covered[cells].mean(),
+                    "width": widths[cells].mean(),
+                }
                 records.append({"part": name, **figures})
         return cls(level, pd.DataFrame(records), isinstance(scored.task, Classes))
 
@@ -59,13 +63,13 @@ class Coverage:
 
     def table(self) -> Table:
         def line(record: dict[Any, Any]) -> list[Cell]:
-            # Two standard errors short, if the labels were independent.
-            short = self.level - record["covered"] > 2 * np.sqrt(self.level * (1 - self.level) / record["labels"])
+            # By two standard errors of its rows, since a row's labels are missed together.
+            short = self.level - record["covered"] > 2 * np.sqrt(self.level * (1 - self.level) / record["rows"])
             covered = Cell(f"{record['covered']:.1%}", "number" + " marked" * bool(short))
             width = Cell(number(record["width"], like=record["width"], fewer=1), "number")
-            return [Cell(record["part"]), counted(record["labels"]), covered, width]
+            return [Cell(record["part"]), counted(record["rows"]), covered, width]
 
-        header = heading([""], ["labels", "covered", "mean size" if self.of_sets else "mean width"])
+        header = heading([""], ["rows", "covered", "mean size" if self.of_sets else "mean width"])
         return Table(header, [line(record) for record in self.frame.to_dict("records")])
 
 

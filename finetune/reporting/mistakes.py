@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from finetune.reporting.rendering import Cell, Table, counted, heading, number
 from finetune.reporting.scored import Scored, main_text
@@ -12,8 +13,9 @@ from finetune.tasks import Classes
 
 OPENING, LONGEST_TEXT = 500, 6000
 MOST_LEVELS, MOST_DOUBTS = 25, 100
-# How far every run must be from a label: in deviations of that run's errors, or as a probability.
-_FAR, _SURE = 3.0, 0.8
+# Every run must be so far from a label that normal errors would list this share of the rows, or give another
+# outcome this probability.
+_BY_CHANCE, _SURE = 0.003, 0.8
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ def doubtful_labels(scored: Scored, runs: Sequence[np.ndarray]) -> pd.DataFrame:
         errors /= np.maximum(scales, 0.05 * scored.spreads)
     # Of classes, it is another class that the runs must agree on.
     agreed = np.nan_to_num(errors.min(0) if isinstance(task, Classes) else np.maximum(errors.min(0), -errors.max(0)))
-    rows = np.flatnonzero(agreed.max(1) >= (_SURE if task.gives_chances else _FAR))
+    least = _SURE if task.gives_chances else -special.ndtri(_BY_CHANCE / 2 / len(task.outputs))
+    rows = np.flatnonzero(agreed.max(1) >= least)
     rows = rows[np.argsort(-agreed[rows].max(1), kind="stable")]
     outputs, names = agreed[rows].argmax(1), np.array(task.names)
     labels = names[scored.truth[rows].argmax(1)] if isinstance(task, Classes) else scored.truth[rows, outputs]

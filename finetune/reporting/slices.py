@@ -87,7 +87,7 @@ class Slices:
             for each in slices
         ]
         return Table(
-            heading([name], ["rows", self.scored.metric.name, *(f"bias: {each}" for each in targets)]), rows, note
+            heading([name], ["rows", self.scored.metric.name, *(f"bias in {each}" for each in targets)]), rows, note
         )
 
     def in_full(self, name: str) -> Table:

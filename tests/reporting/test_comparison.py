@@ -6,6 +6,8 @@ from sklearn.metrics import root_mean_squared_error
 from finetune.errors import UserError
 from finetune.reporting import details, scores
 from finetune.reporting.comparison import compare
+from finetune.reporting.mistakes import worst_rows
+from finetune.reporting.rendering import number
 from finetune.runs.run import Run
 from tests import tiny
 
@@ -123,11 +125,11 @@ def test_the_tables_hold_the_right_figures(make_run):
     assert texts(scores.error_correlation(comparison))["1. a"]["2"] == f"{np.corrcoef(first, second)[0, 1]:.3f}"
     settings = texts(details.differing_settings(comparison)["train"])
     assert list(settings["a"]) == ["train.epochs"] and settings["b"]["train.epochs"] == "7"
-    assert details.worst_rows(comparison, 1)[0].id == TABLE["id"][17]
+    assert worst_rows(comparison.best, 1)[0].id == TABLE["id"][17]
 
 
 @pytest.mark.parametrize(
     ("value", "text"), [(0.45678, "0.4568"), (12.34567, "12.346"), (54321.9, "54,322"), (0.00012346, "0.0001235")]
 )
 def test_scores_of_any_size_keep_their_digits(value, text):
-    assert scores.number(value, like=value) == text
+    assert number(value, like=value) == text

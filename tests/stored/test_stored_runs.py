@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 import finetune
 from finetune.cli import main
+from tests import tiny
 from tests.stored.make import FINISHED, STORED, UNFINISHED, before_backward
 
 NAMES = list(FINISHED)
@@ -131,3 +132,21 @@ def test_the_export_predicts_the_blends_submission_by_itself(stored, unfinished,
     monkeypatch.chdir(tmp_path / "alone")
     finetune.predict("bundle", stored / "test.csv", output="scores.csv")
     pd.testing.assert_frame_equal(pd.read_csv("scores.csv"), pd.read_csv(stored / "blend/submission.csv"), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stored_run_works_out_intervals_and_novelty_from_its_own_rows(name):
+    run, before = finetune.load(name), contents(name)
+    rows = pd.concat([pd.read_csv("train.csv")[:1], tiny.table(6, seed=7)])
+    found = run.predict(rows, interval=0.8, novelty=True)
+    errors = np.sort(abs(run.oof["pred_score"] - run.oof["score"]))
+    np.testing.assert_allclose(found["score_high"] - found["score"], errors[int(np.ceil(0.8 * (len(errors) + 1))) - 1])
+    assert found["novelty"].min() < 0.9 < run.predict(rows.assign(text="zzz " * 99), novelty=True)["novelty"].min()
+    assert finetune.evaluate(name, rows).trained_on == ["0-000"] and contents(name) == before
+
+
+def test_a_stored_export_says_what_it_lacks(unfinished, capsys):
+    export, rows = finetune.load(unfinished / "export"), tiny.table(6, seed=7)
+    assert finetune.evaluate(export, rows).rows == 6 and "is scored too" in capsys.readouterr().out
+    with pytest.raises(finetune.UserError, match="export it again"):
+        export.predict(rows, novelty=True)

@@ -1,4 +1,5 @@
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -15,10 +16,28 @@ TARGET = '<i id="planted">score</i>"'
 GROUP = '</table><u id="planted">'
 
 
-@pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome on the PATH")
-def test_a_browser_shows_every_part_offline_and_markup_as_text(make_run):
+needs_browser = pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome on the PATH")
+
+
+@contextmanager
+def opened(file):
+    """On a phone's screen. It must load nothing, hold none of the planted markup, and fit."""
     from playwright.sync_api import sync_playwright
 
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=BROWSER).new_page(viewport={"width": 420, "height": 800})
+        requests, complaints = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto(file.absolute().as_uri())
+        assert (len(requests), complaints) == (1, [])
+        assert page.locator("script, img, em, #planted").count() == 0
+        yield page
+        assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+@needs_browser
+def test_a_browser_shows_every_part_offline_and_markup_as_text(make_run):
     table = tiny.table(80).rename(columns={"score": TARGET})
     table.loc[0, ["id", "text"]] = ID, TEXT
     table.loc[1, "text"] = "x" * 9000
@@ -28,18 +47,10 @@ def test_a_browser_shows_every_part_offline_and_markup_as_text(make_run):
         errors[:2, 0] = 2, 1
         make_run(name, table, errors, "cv.group=topic", "cv.folds=4", f"seed={seed}", targets=[TARGET, "size"])
     finetune.blend("runs/*", out="runs/blend", method="mean")
-    report = finetune.report("runs/*", output="pages/report.html")
+    report = finetune.report("runs/*", by="topic", output="pages/report.html")
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=BROWSER).new_page(viewport={"width": 420, "height": 800})
-        requests, complaints = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: complaints.append(message.text))
-        page.goto(report.absolute().as_uri())
-
-        assert (len(requests), complaints) == (1, [])
+    with opened(report) as page:
         assert page.title() == "Report on 3 runs"
-        assert page.locator("script, img, em, #planted").count() == 0
         assert page.locator("#worst .id").first.inner_text() == ID
         assert page.locator("#worst .text").first.inner_text() == TEXT
         assert page.locator("#predicted figcaption").all_inner_texts() == [TARGET, "size"]
@@ -49,10 +60,46 @@ def test_a_browser_shows_every_part_offline_and_markup_as_text(make_run):
         assert page.locator("#curves figure .line").count() == 8
 
         links = [link.get_attribute("href") for link in page.locator("nav a").all()]
-        assert len(links) == 11 and all(page.locator(link).is_visible() for link in links)
+        assert len(links) == 14 and all(page.locator(link).is_visible() for link in links)
         page.locator("#worst summary").first.click()
         assert page.get_by_text("And 3,000 more characters.").is_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        assert (
+            GROUP in page.locator("#slices th").all_inner_texts() and ID in page.locator("#doubts th").all_inner_texts()
+        )
+
+
+@needs_browser
+def test_a_browser_shows_an_evaluation_and_reasons_with_markup_as_text(backbone, tmp_path):
+    rows = (
+        tiny.table(70).rename(columns={"score": TARGET, "topic": GROUP}).assign(**{"size_1": 1.0, "size_2": range(70)})
+    )
+    rows.loc[[0, 69], "id"] = ID + "!", ID
+    rows.loc[69, ["text", TARGET, GROUP]] = f"clear essay. {TEXT}", 99, GROUP
+    run = finetune.probe(
+        rows[:40], "text", [TARGET, "size"], id="id", out=tmp_path / "<em>", **{"model.backbone": backbone()}
+    )
+    finetune.evaluate(run, rows, by=GROUP, raters=["size_1", "size_2"], output=tmp_path / "evaluation.html")
+    with opened(tmp_path / "evaluation.html") as page:
+        assert page.title() == "Evaluation of <em>" and page.locator("#trained li").first.inner_text() == ID + "!"
+        assert (
+            page.locator("#worst .id").first.inner_text() == ID
+            and page.locator("#slices h3").inner_text() == f"By {GROUP}"
+        )
+        links = [link.get_attribute("href") for link in page.locator("nav a").all()]
+        assert len(links) == 7 and all(page.locator(link).is_visible() for link in links)
+
+    effects = run.explain(rows[-1:])
+    with opened(finetune.explain(run, rows[-1:], keep=GROUP, output=tmp_path / "reasons.html")) as page:
+        assert page.locator("article mark").all_inner_texts() == ["clear essay.", TEXT]
+        shades = []
+        for place, name in enumerate([TARGET, "size"]):
+            page.locator("input").nth(place).check()
+            shown = [float(each.replace(",", "")) for each in page.locator("article small:visible").all_inner_texts()]
+            assert shown == pytest.approx(effects[name].tolist(), abs=0.01 * effects[name].abs().max())
+            shades.append(
+                page.locator("article mark").evaluate_all("all => all.map(each => getComputedStyle(each).background)")
+            )
+        assert shades[0] != shades[1] and shades[0][0] != shades[0][1]
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
