@@ -214,6 +214,11 @@ class Grades(Task):
         for target, each in zip(self.targets, self.halfway, strict=True):
             yield f'The grades of "{target}": {_listed([f"{grade:g}" for grade in each["grades"]])}.'
 
+    def unseen_labels(self, test: pd.DataFrame) -> Iterator[str]:
+        for target, each in zip(self.targets, self.halfway, strict=True):
+            if len(new := test[target][test[target].notna() & ~test[target].isin(each["grades"])]):
+                yield f'{len(new):,} labels of "{target}", such as {new.iloc[0]:g}, are not among the run\'s grades.'
+
 
 @dataclass(frozen=True)
 class Classes(Task):

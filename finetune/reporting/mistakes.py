@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from finetune.metrics import MOST_LEVELS
 from finetune.reporting.rendering import Cell, Table, counted, heading, number
 from finetune.reporting.scored import Scored, main_text
 from finetune.tasks import Classes
 
 OPENING, LONGEST_TEXT = 500, 6000
-MOST_LEVELS, MOST_DOUBTS = 25, 100
+MOST_LABELS_SHOWN, MOST_DOUBTS = 25, 100
 # Every run must be so far from a label that normal errors would list this share of the rows, or give another
 # outcome this probability.
 _BY_CHANCE, _SURE = 0.003, 0.8
@@ -40,8 +41,9 @@ def confusion(scored: Scored) -> dict[str, pd.DataFrame]:
     for target, labels, grades in zip(
         task.targets, truth.T, () if scored.grades is None else scored.grades.T, strict=False
     ):
-        if (known := ~np.isnan(labels)).any():
-            levels, codes = np.unique([labels[known], grades[known]], return_inverse=True)
+        known = ~np.isnan(labels)
+        levels, codes = np.unique([labels[known], grades[known]], return_inverse=True)
+        if 0 < len(levels) <= MOST_LEVELS:  # New labels may be free numbers, such as raters' means.
             true, given = codes.reshape(2, -1)
             found[target] = _counts(true, given, [f"{level:g}" for level in levels])
     return found
@@ -55,7 +57,7 @@ def _counts(labels: np.ndarray, predictions: np.ndarray, names: list[str]) -> pd
 def confusion_table(counts: pd.DataFrame) -> Table:
     """A cell's shade is its share of its label's rows."""
     values, totals = counts.to_numpy(), counts.to_numpy().sum(1)
-    shown = np.sort(np.argsort(-totals, kind="stable")[:MOST_LEVELS])
+    shown = np.sort(np.argsort(-totals, kind="stable")[:MOST_LABELS_SHOWN])
     rows = []
     for label in shown:
         shares = values[label] / max(totals[label], 1)
@@ -68,7 +70,7 @@ def confusion_table(counts: pd.DataFrame) -> Table:
         ]
         right = Cell(f"{shares[label]:.0%}" if totals[label] else "–", "number")
         rows.append([Cell(counts.index[label]), *cells, counted(totals[label]), right])
-    note = f"The commonest {MOST_LEVELS} of {len(totals):,} labels." * (len(shown) < len(totals))
+    note = f"The commonest {MOST_LABELS_SHOWN} of {len(totals):,} labels." * (len(shown) < len(totals))
     return Table(heading(["label ↓  predicted →"], [*counts.columns[shown], "rows", "right"]), rows, note)
 
 

@@ -127,10 +127,8 @@ class Slices:
         ]
         strength = found["gap"].abs() / (found["gap_high"] - found["gap_low"])
         for record in found.loc[strength.sort_values(ascending=False).index[:_MOST_FINDINGS]].to_dict("records"):
-            gap, size = (
-                figure(record, "gap", "+", self._like(record)),
-                number(abs(record["gap"]), "", self._like(record), 1),
-            )
+            like = self._like(record)
+            gap, size = figure(record, "gap", "+", like), number(abs(record["gap"]), like=like, fewer=1)
             lines.append(
                 f"{record['by']} = {record['slice']}: against its labels, {record['target']} is predicted {size} "
                 f"{'higher' if record['gap'] > 0 else 'lower'} than in the other rows ({gap.aside})."
@@ -142,9 +140,8 @@ class Slices:
         slices = [records[start : start + count] for start in range(0, len(records), count)]
         largest = sorted(sorted(range(len(slices)), key=lambda place: -slices[place][0]["rows"])[: MOST_SHOWN + 1])
         notes = [f"The largest {MOST_SHOWN} of {len(slices) - 1:,} slices."] * (len(largest) < len(slices))
-        notes += [f'Its slices span too few groups of "{self.scored.group}", so rows were resampled.'] * (
-            name in self.by_rows
-        )
+        if name in self.by_rows:
+            notes.append(f'Its slices span too few groups of "{self.scored.group}", so rows were resampled.')
         return [slices[place] for place in largest], " ".join(notes)
 
     def _opening(self, record: Mapping[Any, Any]) -> list[Cell]:
@@ -163,9 +160,8 @@ def _outputs(scored: Scored) -> list[int]:
     count = scored.truth.shape[1]
     if not scored.task.gives_chances:
         return list(range(count))
-    return (
-        [1] if count == 2 else sorted(np.argsort(-np.nansum(scored.truth, 0), kind="stable")[:_MOST_CLASSES].tolist())
-    )
+    commonest = np.argsort(-np.nansum(scored.truth, 0), kind="stable")[:_MOST_CLASSES]
+    return [1] if count == 2 else sorted(commonest.tolist())
 
 
 def _terms(truth: np.ndarray, given: np.ndarray) -> np.ndarray:
@@ -190,6 +186,12 @@ def _biases(bootstrap: Bootstrap, terms: np.ndarray, totals: np.ndarray, rows: n
         gap[abs(gap) < 1e-9 * size] = 0
     for output in range(terms.shape[1]):
         units = bootstrap.count(rows[terms[rows, output, 0] > 0])
-        found = estimate_of_mean(gap[:, output], min(units, int(others[0, output, 0])))
+        # Only beside a large slice can the other rows be the fewer.
+        rest = (
+            np.setdiff1d(np.flatnonzero(terms[:, output, 0]), rows, assume_unique=True)
+            if 20 * len(rows) > len(terms)
+            else None
+        )
+        found = estimate_of_mean(gap[:, output], units if rest is None else min(units, bootstrap.count(rest)))
         own = {name: estimate_of_mean(each[:, output], units) for name, each in (("bias", bias), ("smd", smd))}
         yield own["bias"].named("bias") | own["smd"].named("smd") | found.named("gap") | {"differs": found.clear}

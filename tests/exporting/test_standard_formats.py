@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import unicodedata
@@ -89,7 +90,8 @@ def assert_same(folder, run, rows=NEW, tolerance=1e-4):
     exec(card_lines(folder, run, rows), variables := {})
     expected = run.predict(rows)[run.task.outputs].to_numpy()
     assert expected.std(0).min() > 10 * tolerance
-    np.testing.assert_allclose(np.asarray(variables["scores"]), expected, atol=tolerance, rtol=0)
+    for found in (variables["scores"], finetune.load(folder).predict(rows)[run.task.outputs]):
+        np.testing.assert_allclose(np.asarray(found), expected, atol=tolerance, rtol=0)
 
 
 def test_both_formats_give_the_runs_scores_where_finetune_is_not_installed(train, tmp_path):
@@ -119,7 +121,8 @@ def test_both_formats_give_the_runs_scores_where_finetune_is_not_installed(train
     for (name, kind), (scores, *piped) in found.items():
         expected = runs[name].predict(NEW)[["score", "size"]]
         assert expected.std().min() > 1e-3
-        for each in (scores, *(pd.DataFrame(each)[["score", "size"]] for each in piped)):
+        opened = finetune.load(tmp_path / f"{name}-{kind}").predict(NEW)[["score", "size"]]
+        for each in (scores, opened, *(pd.DataFrame(each)[["score", "size"]] for each in piped)):
             np.testing.assert_allclose(each, expected, atol=1e-4, rtol=0, err_msg=f"{name} as {kind}")
 
 
@@ -319,3 +322,26 @@ def test_what_a_format_cannot_hold_is_refused_with_the_way_out(run, settings, me
 def test_an_input_that_a_stock_tokenizer_cannot_make_is_refused(train, overrides, message, tmp_path):
     with pytest.raises(UserError, match=message):
         finetune.export(train(*overrides, rows=TRAIN[:4]), format="onnx", out=tmp_path / "model")
+
+
+def test_an_export_opens_without_running_its_code_and_says_what_it_cannot_do(train, tmp_path):
+    run = train("cv.folds=2")
+    out = finetune.export(run, format="transformers", models="fold-0", out=tmp_path / "model")
+    widths = re.search(r"\| `score` \| \S+ \| (\S+)", (out / "README.md").read_text())[1]
+    (out / "modeling_scorer.py").write_text("raise SystemExit")
+    found = finetune.load(out).predict(NEW, interval=0.9)
+    np.testing.assert_allclose(found["score_high"] - found["score"], float(widths), rtol=1e-3)
+    refused = {
+        "holds one model": lambda: finetune.load(out).predict(NEW, models="fold-0"),
+        "already in format=transformers": lambda: finetune.export(out, out=tmp_path / "bundle"),
+        "is an export": lambda: finetune.blend([out, run], out=tmp_path / "blend"),
+    }
+    for message, call in refused.items():
+        with pytest.raises(UserError, match=message):
+            call()
+    os.truncate(out / "model.safetensors", 100)
+    with pytest.raises(UserError, match="not whole: model"):
+        finetune.load(out).predict(NEW)
+    shutil.rmtree(out / "finetune-records")
+    with pytest.raises(UserError, match="Export the run again"):
+        finetune.load(out)

@@ -69,6 +69,8 @@ def test_slices_that_are_the_groups_resample_rows_and_tiny_ones_get_no_interval(
     slices = sliced(scored(np.zeros(202), np.random.default_rng(0).normal(size=202), groups=groups), groups)
     assert slices.frame["gap_low"].notna().tolist() == [False, *[True] * 10, False]
     assert "rows were resampled" in slices.overview("by").note
+    many_against_two = sliced(scored(np.zeros(200), np.arange(200), groups=np.arange(200) // 10), np.arange(200) < 20)
+    assert many_against_two.frame["gap_low"].isna().all()
     assert not sliced(scored(np.arange(50.0), np.arange(50.0) + 0.1), np.arange(50) % 2).frame["differs"].any()
 
 

@@ -192,3 +192,9 @@ def test_a_column_that_would_replace_a_prediction_is_refused(shared):
     run = finetune.probe(TRAIN.assign(novelty=TRAIN["score"]), "text", "novelty", **shared)
     with pytest.raises(UserError, match='two columns "novelty"'):
         run.predict(NEW, novelty=True)
+
+
+def test_free_numbers_as_labels_for_grades_are_named_and_make_no_confusion_matrix(shared, capsys):
+    run = finetune.probe(TRAIN, **shared, **tiny.TASKS["grades"])
+    found = finetune.evaluate(run, tiny.table(150, seed=4).assign(grade=np.linspace(1.01, 4.9, 150)))
+    assert found.confusion == {} and "such as 1.01, are not among the run's grades" in capsys.readouterr().out
