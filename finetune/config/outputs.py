@@ -110,6 +110,10 @@ class Checks:
     raters: list[str] = field(default_factory=list, metadata=AS_TYPED)
     # A table that has those columns, and the rows' ids.
     data: Any = None
+    # These describe it and, in `evaluate`, the input too.
+    id: str | None = field(default=None, metadata=AS_TYPED)
+    encoding: str = "utf-8"
+    quoting: Quoting = "auto"
     # The column whose groups are resampled whole. By default, the run's cv.group.
     group: str | None = field(default=None, metadata=AS_TYPED)
     # The level of the intervals whose coverage is measured. By default 0.9, where the run has enough rows for it.
@@ -161,10 +165,6 @@ class _Compared:
 
 @dataclass
 class ReportConfig(Checks, _Compared):
-    # These describe `data`.
-    id: str | None = field(default=None, metadata=AS_TYPED)
-    encoding: str = "utf-8"
-
     def conflicts(self) -> Conflicts:
         yield not self.runs, "Name the runs to report on, as in 'runs=[runs/base,runs/blend]' or 'runs=runs/*'."
         yield (

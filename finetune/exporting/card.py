@@ -179,7 +179,7 @@ class Card:
             intervals = self._original.evidence.intervals.constant
         except NoEvidence:
             return []
-        if not (levels := list(filter(intervals.supports, _LEVELS))):
+        if not (self._original.reads_as_the_run and (levels := list(filter(intervals.supports, _LEVELS)))):
             return []
         reaches = np.column_stack([intervals.reach(level) for level in levels])
         if isinstance(task, Classes):

@@ -16,7 +16,7 @@ def export(config: ExportConfig) -> Path:
     assert config.run is not None and config.out is not None
     run, out = Run(config.run), user_path(config.out)
     run.require_weights()
-    if run.records != run.path:
+    if run.in_standard_format:
         raise UserError(f"{run} is already in format={run.kind}. Export the run that it was made from.")
     # Only settings that are in use, so that a new one leaves earlier exports as they are.
     settings = {key: value for key, value in vars(config).items() if value and key not in ("run", "out", "trust_code")}

@@ -29,6 +29,7 @@ BUNDLE = "export a bundle (format=bundle)"
 
 _SHUFFLED_ROWS = 4096
 _PASS_TOKENS = 1024
+_MOST_CUT = 0.02
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,13 @@ class Original:
             f"{found} {len(names)} models, and format={settings.format} holds one. Train one on all rows with "
             f"`finetune refit run={self.trained} out=runs/final`, choose one with 'models=[{known[-1]}]', or {BUNDLE}."
         )
+
+    @cached_property
+    def reads_as_the_run(self) -> bool:
+        """Whether so few texts are cut otherwise that the run's held-out errors stand for the export's."""
+        if self.length == self.run_length:
+            return True
+        return self.source.encode(self.rows, self.data, min(self.length, self.run_length)).cut.mean() <= _MOST_CUT
 
     @cached_property
     def _compute(self) -> Compute:

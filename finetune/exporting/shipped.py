@@ -21,7 +21,7 @@ from finetune.exporting import onnx_graph
 from finetune.exporting.card import PIPELINE_STEPS
 from finetune.exporting.integrity import require_files
 from finetune.exporting.modeling_scorer import ScorerForSequenceClassification
-from finetune.exporting.original import Inputs, scores_of
+from finetune.exporting.original import Inputs, Original, scores_of
 from finetune.exporting.standalone_tokenizer import model_arguments, passed_texts
 from finetune.inference.predictor import Pending, PredictOptions, Predictor
 from finetune.inference.residents import loading
@@ -32,7 +32,6 @@ from finetune.runs.run import Run
 from finetune.runtime.device import default_device
 from finetune.tables.cells import first, quoted
 from finetune.tables.pairs import model_inputs
-from finetune.trust.evidence import Evidence
 
 # Padded together, after sorting by length.
 _BLOCK_ROWS = 256
@@ -40,20 +39,24 @@ _SCORES = ("metric", "cv", "folds", "targets", "baseline", "others", "thresholds
 _ORIGIN = ("inherited", "inherited_from", "added_rows", "teacher")
 
 
-def write_records(run: Run, evidence: Evidence, folder: Path, settings: ExportConfig, inputs: list[str]) -> None:
+def write_records(original: Original, folder: Path, settings: ExportConfig, inputs: list[str]) -> None:
     """`inputs` name the tokenizer's arrays. The records hold no path, since such a folder may be published."""
-    (records := folder / RECORDS).mkdir()
+    run, records = original.run, folder / RECORDS
+    records.mkdir()
     choices = {key: getattr(settings, key) for key in ("format", "half", "int8", "models", "max_length", "filled")}
     exported = choices | {"fingerprint": digest([run.fingerprint, choices]), "bases": [], "inputs": inputs}
     manifest = {"format": FORMAT, "kind": settings.format, "identity": run.identity, "task": run.task.stored()}
-    write_json(records / "run.json", manifest | {"models": [], "sources": {}, "made_from": {}, "exported": exported})
+    write_json(
+        records / "run.json",
+        manifest | {"models": [original.name], "sources": {}, "made_from": {}, "exported": exported},
+    )
     data = to_dict(replace(run.data, train=None, test=None, join=None))
     write_yaml(
         records / "config.yaml", {"data": data, "cv": {"group": run.config["cv"].get("group")}, "metric": run.metric}
     )
     scores = {key: value for key, value in run.metrics.items() if key in (*_SCORES, *_ORIGIN)}
     write_json(records / "metrics.json", scores | {"complete": True})
-    evidence.save(records)
+    original.evidence.save(records, intervals=original.reads_as_the_run)
 
 
 def open_tokenizer(folder: Path, config: Any = None) -> Any:

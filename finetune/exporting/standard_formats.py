@@ -44,9 +44,15 @@ def write_standard(run: Run, folder: Path, out: Path, settings: ExportConfig) ->
         lossy = "int8=true" if settings.int8 else "half=true"
         fix = f"Export it without {lossy}." if writer.lossy else f"Try another format, or {BUNDLE}."
         raise UserError(f"The export drifts from {run}, so nothing was written. {drift} {fix}")
-    write_records(run, original.evidence, folder, settings, tokens.names)
+    write_records(original, folder, settings, tokens.names)
     card = writer.card
     card.notes.insert(0, str(drift))
+    if not original.reads_as_the_run:
+        card.notes.append(
+            f"It has no intervals, since the run's errors were measured at {original.run_length:,} tokens. For those, "
+            f"first score a run with folds at this length, with `finetune rescore infer.max_length={original.length}`, "
+            "and export that or its refit."
+        )
     for note in card.notes:
         say(note)
     return card.write(folder, out)

@@ -268,7 +268,7 @@ def _models(run: Run, names: list[str] | None) -> list[str] | None:
         return None
     folder = run.origin.path
     held = [name for name in run.model_names if (folder / name).is_dir()]
-    if not run.model_names:
+    if run.in_standard_format:
         raise UserError(f"models does nothing: {run} holds one model. Remove it.")
     for name in names or [""]:
         if name not in held:

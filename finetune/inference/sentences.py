@@ -140,7 +140,7 @@ def sentences_of(text: str) -> Iterator[tuple[int, int]]:
 
 def _goes_on(text: str, end: re.Match[str]) -> bool:
     """Whether a full stop only closes a title, a list's number, or initials that a small letter follows."""
-    if end[0] != ". ":
+    if not end[0].startswith(". ") or "\n" in end[0]:
         return False
     found = _SHORTENED.search(text, max(0, end.start() - 6), end.start())
     return bool(found and (not found["initials"] or text[end.end() : end.end() + 1].islower()))

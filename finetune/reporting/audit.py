@@ -5,19 +5,20 @@ from typing import Any
 
 import pandas as pd
 
-from finetune.config.data import Data
-from finetune.config.outputs import EvaluateConfig, ReportConfig
+from finetune.config.data import Data, listed
+from finetune.config.outputs import Checks
 from finetune.console import say
 from finetune.errors import UserError
 from finetune.reporting.charts import density_chart
 from finetune.reporting.coverage import Coverage
 from finetune.reporting.mistakes import confusion, confusion_table, worst_rows
-from finetune.reporting.raters import agreement, agreement_table, rater_columns
+from finetune.reporting.raters import agreement, agreement_table
 from finetune.reporting.scored import Scored, main_text
 from finetune.reporting.slices import Slices, slices_of
 from finetune.runs.oof import first_other_text, places_of
+from finetune.tables.header import MissingColumn, Wanted
 from finetune.tables.rows import load_rows
-from finetune.tables.sources import source_name
+from finetune.tables.sources import read_pieces, source_name
 from finetune.tasks import Classes, Task
 
 _MOST_SLICES_PRINTED = 20
@@ -31,9 +32,7 @@ class Audit:
     raters: pd.DataFrame | None
 
     @classmethod
-    def of(
-        cls, scored: Scored, coverage: Coverage | None, config: EvaluateConfig | ReportConfig, columns: pd.DataFrame
-    ) -> "Audit":
+    def of(cls, scored: Scored, coverage: Coverage | None, config: Checks, columns: pd.DataFrame) -> "Audit":
         """`columns` has those of `by` and `raters`, for the scored rows."""
         slices = Slices.of(scored, {name: slices_of(name, columns[name]) for name in config.by}) if config.by else None
         return cls(scored, coverage, slices, agreement(scored, columns[config.raters]) if config.raters else None)
@@ -69,20 +68,32 @@ class Audit:
 
 def with_raters(data: Data, task: Task, raters: list[str]) -> tuple[Data, list[str]]:
     """Settings that read the raters' columns as labels are read, and those of them that are numbers."""
-    rater_columns(task, raters)
     if isinstance(task, Classes):
         return replace(data, categories=data.categories | {name: [] for name in raters}), []
     return data, raters
 
 
-def matched_columns(config: EvaluateConfig | ReportConfig, rows: pd.DataFrame, data: Data, task: Task) -> pd.DataFrame:
-    """The columns of `by` and `raters` from the table `config.data`, for `rows`. A row that it lacks is empty."""
-    name, id_column = source_name(config.data), (config.id if isinstance(config, ReportConfig) else None) or data.id
+def columns_in_data(config: Checks, id_column: str | None) -> list[str]:
+    """Those of `by` and `raters` that the table `config.data` has. The others must be among the rows' own."""
+    if config.data is None:
+        return []
+    names, source = [*config.by, *config.raters], listed(config.data)[0]
+    wanted = Wanted((), [*filter(None, [id_column]), *names], encoding=config.encoding, quoting=config.quoting)
+    if (piece := next(read_pieces(source, wanted, 1), None)) is None:
+        raise UserError(f"{source_name(source)} has no rows of data.")
+    if not (found := [name for name in names if name in piece.columns]):
+        raise MissingColumn(piece.table, names[0], piece.header)
+    return found
+
+
+def with_matched_columns(config: Checks, names: list[str], rows: pd.DataFrame, data: Data, task: Task) -> pd.DataFrame:
+    """`rows` with the columns `names` of the table `config.data`. A row that it lacks gets empty cells."""
+    name, raters = source_name(config.data), [each for each in config.raters if each in names]
     # Row numbers match even between different files, so without ids the texts have to show that rows are the same.
     texts = [] if data.id else [each for each in [main_text(rows, data)] if each]
-    quoting = config.quoting if isinstance(config, EvaluateConfig) else "auto"
-    settings, numeric = with_raters(Data(id=id_column, encoding=config.encoding, quoting=quoting), task, config.raters)
-    table = load_rows(config.data, settings, labels="none", extra=[*config.by, *config.raters, *texts], numeric=numeric)
+    as_saved = Data(id=config.id or data.id, encoding=config.encoding, quoting=config.quoting)
+    settings, numeric = with_raters(as_saved, task, raters)
+    table = load_rows(config.data, settings, labels="none", extra=[*names, *texts], numeric=numeric)
     places = places_of(rows[data.id_column], table, settings.id_column, name)
     if texts and ((places < 0).any() or first_other_text(rows, table.take(places), texts) is not None):
         raise UserError(
@@ -95,5 +106,5 @@ def matched_columns(config: EvaluateConfig | ReportConfig, rows: pd.DataFrame, d
         )
     if lacking := int((places < 0).sum()):
         say(f"{name} lacks {lacking:,} of the {len(rows):,} rows' ids, so their cells count as empty.")
-    found = table.reindex(places).reset_index(drop=True)
-    return found.fillna({each: "" for each in found.columns if each not in numeric})
+    found = table.reindex(places).fillna({each: "" for each in names if each not in numeric})
+    return rows.assign(**{each: found[each].array for each in names})

@@ -15,7 +15,7 @@ from finetune.inference.output_file import OutputFile
 from finetune.inference.shards import find_inputs
 from finetune.inference.stages import Stages
 from finetune.launcher import is_main_process
-from finetune.metrics import Metric
+from finetune.metrics import Metric, Thresholds, graded
 from finetune.reporting.audit import Audit
 from finetune.reporting.bootstrap import estimate
 from finetune.reporting.coverage import USUAL_LEVEL, Coverage
@@ -26,6 +26,7 @@ from finetune.reporting.scored import Scored
 from finetune.runs.files import write_json
 from finetune.runs.run import Run
 from finetune.tables.sources import source_name
+from finetune.tasks import Task
 from finetune.trust.evidence import Evidence, NoEvidence
 
 NOVEL = 0.95
@@ -79,9 +80,9 @@ def evaluate(config: EvaluateConfig) -> Evaluation:
     holdout = Holdout(config, stages.scoring, sources)
     holdout.leave_out_seen(stages.evidence)
     run.task.check(holdout.truth, metric.name)
-    columns = holdout.checked_columns()
+    columns, cuts = holdout.checked_columns(), _thresholds(run, metric, stages.evidence)
 
-    scored = _scored(run, metric, holdout, stages.predictions(holdout.chunk))
+    scored = _scored(run.task, metric, holdout, stages.predictions(holdout.chunk), cuts)
     audit = Audit.of(scored, _coverage(scored, stages.evidence, config.interval), config, columns)
     result = _result(run, audit, holdout.trained_on, _novel_share(scored, stages.evidence))
     scores, notes = _scores_table(result), [scored.resampling, *holdout.notes, *_remarks(run, result)]
@@ -100,14 +101,26 @@ def evaluate(config: EvaluateConfig) -> Evaluation:
     return result
 
 
-def _scored(run: Run, metric: Metric, holdout: Holdout, predictions: np.ndarray) -> Scored:
-    """Grades are cut where the run cuts them, never where these labels would suggest."""
-    task, truth = run.task, holdout.truth
-    cuts = run.metrics.get("thresholds") or getattr(task, "halfway", None)
+def _thresholds(run: Run, metric: Metric, evidence: Evidence) -> list[Thresholds] | None:
+    """Where any grades are cut: as the run's own rows say, and never as the new labels would suggest."""
+    if not (run.task.gives_grades or metric.scores == "grades"):
+        return None
+    if not (run.task.gives_grades or run.exported or "thresholds" in run.metrics):
+        with suppress(NoEvidence):
+            held_out = evidence.held_out()
+            metric.check_labels(held_out.truth, run.task.targets)
+            return metric.fit(held_out.truth, held_out.predictions)
+    return run.thresholds()
+
+
+def _scored(
+    task: Task, metric: Metric, holdout: Holdout, predictions: np.ndarray, cuts: list[Thresholds] | None
+) -> Scored:
+    truth = holdout.truth
     decided = metric.seen(truth, predictions, cuts)
     scored = Scored(task, metric, holdout.data, holdout.chunk.rows, holdout.group, truth, predictions, decided)
-    if task.gives_grades or metric.scores == "grades":
-        scored.grades = task.metric("qwk").seen(truth, predictions, cuts)
+    if cuts:
+        scored.grades = graded(predictions, cuts)
         scored.thresholds = cuts if task.gives_grades else None
     return scored
 
@@ -135,7 +148,7 @@ def _result(run: Run, audit: Audit, trained_on: list[str], novel: float | None) 
         score=scored.score.value,
         low=scored.score.low,
         high=scored.score.high,
-        cv=_cv(run, scored.metric.name),
+        cv=_cv(run, scored.metric, scored.truth),
         baseline=scored.metric.score_decided(scored.truth, guess[: len(scored.truth)]),
         rows=len(scored.truth),
         trained_on=trained_on,
@@ -149,14 +162,20 @@ def _result(run: Run, audit: Audit, trained_on: list[str], novel: float | None) 
     )
 
 
-def _cv(run: Run, metric: str) -> float | None:
-    return run.metrics["cv"] if metric == run.metric else run.metrics.get("others", {}).get(metric)
+def _cv(run: Run, metric: Metric, truth: np.ndarray) -> float | None:
+    """Over the targets that `truth` has labels for."""
+    record, labelled = run.metrics, np.array(run.task.outputs)[~np.isnan(truth).all(0)]
+    if len(labelled) == truth.shape[1]:
+        return record["cv"] if metric.name == run.metric else record.get("others", {}).get(metric.name)
+    scores = [record["targets"].get(name) for name in labelled]
+    is_their_mean = metric.name == run.metric and not (metric.pooled or metric.one_choice or None in scores)
+    return float(np.mean(scores)) if is_their_mean else None
 
 
 def _scores(run: Run, scored: Scored) -> list[dict[str, Any]]:
     task, metric, bootstrap, truth = run.task, scored.metric, scored.bootstrap, scored.truth
     whole = {"target": "", "rows": len(truth)}
-    records = [{"metric": metric.name, **whole, **scored.score.named("score"), "cv": _cv(run, metric.name)}]
+    records = [{"metric": metric.name, **whole, **scored.score.named("score"), "cv": _cv(run, metric, truth)}]
     if len(task.outputs) > 1 and not task.gives_chances:
         each_alone = replace(metric, one_choice=False)
         scores = each_alone.by_column(bootstrap.sums(each_alone.row_terms(truth, scored.decided)))
@@ -168,7 +187,7 @@ def _scores(run: Run, scored: Scored) -> list[dict[str, Any]]:
             )
     for other in task.related_metrics(metric.name):
         found = bootstrap.score(other, truth, scored.predictions).named("score")
-        records.append({"metric": other.name, **whole, **found, "cv": _cv(run, other.name)})
+        records.append({"metric": other.name, **whole, **found, "cv": _cv(run, other, truth)})
     return records
 
 
@@ -192,7 +211,7 @@ def _remarks(run: Run, result: Evaluation) -> list[str]:
     baseline = number(result.baseline, like=result.score, fewer=1)
     lines = [f"{run.task.baseline_name.capitalize()}{' of these rows' * (not run.task.compares)} scores {baseline}."]
     if result.cv is None:
-        lines.append(f"The run has no CV score in {result.metric} to compare with.")
+        lines.append("The run has no CV score to compare this one with.")
     elif run.metrics.get("inherited"):
         lines.append(f"The CV score is inherited from the folds of {run.metrics['inherited_from']}.")
     if result.novel is not None:

@@ -9,7 +9,8 @@ import pandas as pd
 from finetune.config.outputs import EvaluateConfig
 from finetune.errors import UserError
 from finetune.inference.scoring import Chunk, Scoring
-from finetune.reporting.audit import matched_columns, with_raters
+from finetune.reporting.audit import columns_in_data, with_matched_columns, with_raters
+from finetune.reporting.raters import rater_columns
 from finetune.reporting.slices import slices_of
 from finetune.tables.cells import first, quoted
 from finetune.tables.header import MissingColumn
@@ -31,9 +32,12 @@ class Holdout:
                 f"targets names {len(targets)} of the input's columns, but {run} predicts {len(task.targets)}: "
                 f"{', '.join(task.targets)}. Name one for each, in that order."
             )
+        rater_columns(task, config.raters)
+        self._elsewhere = columns_in_data(config, scoring.data.id)
         self.group = config.group or run.config["cv"].get("group")
         chunk, self._as_given = self._read(scoring, sources, targets)
-        self.data = replace(run.data, id=None if chunk.numbered else scoring.data.id)
+        self._as_named = replace(scoring.data, id=None if chunk.numbered else scoring.data.id)
+        self.data = replace(run.data, id=self._as_named.id)
         rows = chunk.rows.assign(**self._labels(targets))
         if (truth := task.test_labels(rows, rows)) is None:
             raise UserError(f'{self._name} has only a filler, such as -1, in "{targets[0]}". Fill in the labels.')
@@ -49,7 +53,7 @@ class Holdout:
 
     def _read(self, scoring: Scoring, sources: list[Any], targets: list[str]) -> tuple[Chunk, pd.DataFrame]:
         config = self._config
-        by, raters = (config.by, config.raters) if config.data is None else ([], [])
+        by, raters = ([name for name in each if name not in self._elsewhere] for each in (config.by, config.raters))
         scoring.data, numeric = with_raters(scoring.data, self._run.task, raters)
         try:
             return scoring.read_labelled(sources, targets, [*by, *raters, *filter(None, [self.group])], numeric)
@@ -65,9 +69,11 @@ class Holdout:
         ours = self._run.task.targets
         if not targets:  # Comparisons that name no target are all won by their first text.
             return {ours[0]: 1.0}
-        if targets[0] not in self._as_given:
+        empty = [name for name in targets if name not in self._as_given or self._as_given[name].isna().all()]
+        # A table may have labels for only some of the targets, but a name that the user has typed must be there.
+        if empty and (self._config.targets or empty == targets):
             raise UserError(
-                f'{self._name} has no labels in a column "{targets[0]}". If it calls them something else, name that in '
+                f'{self._name} has no labels in a column "{empty[0]}". If it calls them something else, name that in '
                 "targets. To score rows that have no labels, use `finetune predict`."
             )
         return {name: self._as_given[theirs] for name, theirs in zip(ours, targets, strict=True)}
@@ -81,6 +87,11 @@ class Holdout:
             seen = evidence.training_texts.holds(self.chunk.rows, self._run.data)
         except NoEvidence as error:
             return self.notes.append(f"Any row that the run was trained on is scored too, and flatters it. {error}")
+        if not evidence.training_texts.whole:
+            self.notes.append(
+                "The run started from an exported backbone that has only a sample of its own training texts. Others "
+                "of those are scored too, and flatter it."
+            )
         self.trained_on = ids = [str(each) for each in self.chunk.ids[seen]]
         if seen.all():
             raise UserError(
@@ -103,8 +114,8 @@ class Holdout:
                 f'{self._name}: "{self.group}" is empty for the id {quoted(str(self.chunk.ids[row]))}, and groups are '
                 "resampled whole. Fill it in, or name another column in group."
             )
-        if config.data is not None:
-            found = matched_columns(config, self.chunk.rows, self.data, self._run.task)
+        if self._elsewhere:
+            found = with_matched_columns(config, self._elsewhere, found, self._as_named, self._run.task)
         for name in config.by:
             slices_of(name, found[name])
         return found

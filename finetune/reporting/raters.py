@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from finetune.errors import UserError, suggest
-from finetune.metrics import METRICS, apply_thresholds, halfway_thresholds
+from finetune.metrics import METRICS
 from finetune.reporting.bootstrap import estimate
 from finetune.reporting.rendering import Cell, Table, counted, figure, heading
 from finetune.reporting.scored import Scored
 from finetune.tasks import Classes, Task
 
 MOST_RATERS = 20
-# Ratings with more different values are measurements, which seldom agree exactly.
+# Ratings on a scale of more steps, or of uneven ones, are measurements, which seldom agree exactly.
 _MOST_LEVELS = 15
 
 
@@ -93,8 +93,14 @@ def _as_numbers(scored: Scored, ratings: pd.DataFrame, target: str) -> tuple[np.
     """[rows, raters] with NaN for no rating, and the model's [rows]. A class is its place among the run's."""
     task = scored.task
     if not isinstance(task, Classes):
-        model = scored.given[:, task.targets.index(target)]
-        return ratings.to_numpy(float), (np.sign(model - 0.5) + 1) / 2 if task.compares else model
+        model, people = scored.given[:, task.targets.index(target)], ratings.to_numpy(float)
+        if task.compares and (wrong := abs(people - 0.5) > 0.5).any():
+            row, column = np.argwhere(wrong)[0].tolist()
+            raise UserError(
+                f'raters: "{ratings.columns[column]}" is {people[row, column]:g} for the id "{scored.ids[row]}". Use 1 '
+                "where the first text wins, 0 where the second does, and 0.5 for a tie."
+            )
+        return people, (np.sign(model - 0.5) + 1) / 2 if task.compares else model
     found = []
     for name, cells in ratings.items():
         places = pd.Index(task.names).get_indexer(pd.Index(cells))
@@ -121,23 +127,24 @@ def _mean_over(pairs: list[tuple[np.ndarray, np.ndarray]], measure: _Measure, sc
 
 
 def _measures(task: Task, people: np.ndarray) -> Iterator[_Measure]:
-    levels = halfway_thresholds(people.ravel())
-
-    def within(name: str, steps: int) -> _Measure:
-        def terms(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-            one, other = (np.searchsorted(levels["grades"], apply_thresholds(levels, each)) for each in (first, second))
-            return np.column_stack([np.ones(len(one)), abs(one - other) <= steps])
-
-        return _Measure(name, terms, _share)
-
     if isinstance(task, Classes):
         yield _Measure("kappa", partial(_choices, classes=len(task.names)), _cohens_kappa)
         yield _Measure("exact", partial(_choices, classes=0), _share)
         return
     yield from map(_of_metric, ["qwk"] if task.compares else ["qwk", "pearson", "rmse"])
-    if len(levels["grades"]) <= _MOST_LEVELS:
-        yield within("exact", 0)
-        yield from [within("within one level", 1)] * (len(levels["grades"]) > 3)
+    levels = np.unique(people[~np.isnan(people)])
+    step = 0.5 if task.compares else np.diff(levels).min(initial=np.ptp(levels) or 1)
+    places = (levels - levels[0]) / step
+    if places[-1] < _MOST_LEVELS and np.allclose(places, places.round()):
+        yield _Measure("exact", partial(_near, origin=levels[0], step=step, most=0), _share)
+        if places[-1] > 2:
+            yield _Measure("within one level", partial(_near, origin=levels[0], step=step, most=1), _share)
+
+
+def _near(first: np.ndarray, second: np.ndarray, origin: float, step: float, most: int) -> np.ndarray:
+    """A count, and whether the two are within so many steps. The scale goes on past the levels that people used."""
+    one, other = (np.round((each - origin) / step) for each in (first, second))
+    return np.column_stack([np.ones(len(one)), abs(one - other) <= most])
 
 
 def _of_metric(name: str) -> _Measure:

@@ -9,12 +9,13 @@ from finetune.config.outputs import ReportConfig
 from finetune.console import say, show_table
 from finetune.errors import UserError
 from finetune.reporting import details, scores
-from finetune.reporting.audit import Audit, matched_columns
+from finetune.reporting.audit import Audit, columns_in_data, with_matched_columns
 from finetune.reporting.bootstrap import FEW_GROUPS, RESAMPLES
 from finetune.reporting.charts import Axis
 from finetune.reporting.comparison import Comparison, Entry, compare
 from finetune.reporting.coverage import USUAL_LEVEL, Coverage
 from finetune.reporting.mistakes import doubtful_labels, doubts_table
+from finetune.reporting.raters import rater_columns
 from finetune.reporting.rendering import number, write_page
 from finetune.reporting.scores import Place
 from finetune.runs.run import find_runs
@@ -59,14 +60,15 @@ def report(config: ReportConfig) -> Path:
 def _columns(comparison: Comparison, config: ReportConfig) -> pd.DataFrame:
     """Those of `by` and `raters`, for the best run's rows."""
     best = comparison.best
-    if config.data is not None:
-        return matched_columns(config, best.rows, best.data, best.task)
-    if lacking := [*(name for name in config.by if name not in best.rows), *config.raters]:
-        raise UserError(
-            f'{comparison.reference} did not keep a column "{lacking[0]}" to read. Name a table that has it and the '
-            "rows' ids, as in data=train.csv."
-        )
-    return best.rows
+    rater_columns(best.task, config.raters)
+    elsewhere = columns_in_data(config, config.id or best.data.id)
+    for name in [*(each for each in config.by if each not in best.rows), *config.raters]:
+        if name not in elsewhere:
+            raise UserError(
+                f'{comparison.reference} did not keep a column "{name}" to read. Name a table that has it and the '
+                "rows' ids, as in data=train.csv."
+            )
+    return with_matched_columns(config, elsewhere, best.rows, best.data, best.task) if elsewhere else best.rows
 
 
 def _judges(comparison: Comparison) -> list[Entry]:

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.reporting.bootstrap import FEWEST_UNITS, Bootstrap, estimate_of_mean
 from finetune.reporting.rendering import Cell, Table, counted, figure, heading, number
 from finetune.reporting.scored import Scored, fifths, rows_by_value
+from finetune.tables.cells import as_text
+from finetune.tables.rows import load_rows
 
 MOST_SLICES, MOST_SHOWN = 1000, 60
 EVERY_ROW, EMPTY = "(all rows)", "(empty)"
@@ -20,30 +23,42 @@ _MOST_CLASSES, _MOST_FINDINGS, _MOST_LEVELS = 20, 10, 12
 def slices_of(name: str, cells: "pd.Series[Any]") -> dict[str, np.ndarray]:
     """The rows that have each value, whatever its case. Measurements, such as incomes, are cut into fifths."""
     codes, values = pd.factorize(cells, use_na_sentinel=False)
-    names = pd.Series(
-        ["" if pd.isna(each) else f"{each:.12g}" if isinstance(each, float) else str(each).strip() for each in values]
-    )
-    numbers, empty = pd.to_numeric(names, errors="coerce").to_numpy(float), (names == "").to_numpy()
-    numeric = np.isfinite(numbers[~empty]).all()
-    # Whole numbers that many rows share are codes or counts.
-    codes_of_things = numeric and (numbers[~empty] % 1 == 0).all() and len(names) <= min(MOST_SLICES, len(codes) / 3)
-    known = np.flatnonzero(~empty[codes])
-    if not len(known):
+    names = pd.Series([as_text(each).strip() for each in values])
+    numbers = _numbers(names)
+    empty = (names == "").to_numpy() if numbers is None else np.isnan(numbers)
+    if not len(known := np.flatnonzero(~empty[codes])):
         raise UserError(f'by: "{name}" is empty in every scored row. Fill it in, or name another column.')
-    if numeric and len(names) > _MOST_LEVELS and not codes_of_things:
+    if numbers is not None and _are_measurements(numbers[~empty], len(known)):
         sizes = numbers[codes[known]]
         parts = rows_by_value(fifths(sizes)).values()
         found = {f"{sizes[rows].min():,.6g} to {sizes[rows].max():,.6g}": known[rows] for rows in parts}
     else:
-        keys = pd.factorize(numbers if numeric else names.str.casefold(), sort=True)[0]
-        if keys.max() >= MOST_SLICES + (empty.any() and not numeric):
+        keys = names.str.casefold().str.replace(r"^([+-]?\d+)\.0*$", r"\1", regex=True)
+        if (count := keys[~empty].nunique()) > MOST_SLICES:
             raise UserError(
-                f'by: "{name}" has {keys.max() + 1:,} different values, and the limit is {MOST_SLICES:,} slices. '
+                f'by: "{name}" has {count:,} different values, and the limit is {MOST_SLICES:,} slices. '
                 "Merge the rare values into one."
             )
-        parts = rows_by_value(keys[codes[known]]).values()
-        found = {names[np.bincount(codes[known[rows]]).argmax()]: known[rows] for rows in parts}
+        slices = [known[rows] for rows in rows_by_value(pd.factorize(keys, sort=True)[0][codes[known]]).values()]
+        if numbers is not None:
+            slices.sort(key=lambda rows: numbers[codes[rows[0]]])
+        found = {names[np.bincount(codes[rows]).argmax()]: rows for rows in slices}
     return found | ({EMPTY: np.flatnonzero(empty[codes])} if empty.any() else {})
+
+
+def _numbers(names: "pd.Series[str]") -> np.ndarray | None:
+    """The names as a column of labels would be read, if they are all numbers or missing."""
+    try:
+        numbers = load_rows(pd.DataFrame({"value": names}), Data(), labels="none", numeric=["value"])["value"]
+    except UserError:
+        return None
+    return numbers.to_numpy() if numbers.notna().any() else None
+
+
+def _are_measurements(values: np.ndarray, rows: int) -> bool:
+    """Whole numbers that many rows share are codes or counts."""
+    are_codes = (values % 1 == 0).all() and len(values) <= min(MOST_SLICES, rows / 3)
+    return len(values) > _MOST_LEVELS and not are_codes
 
 
 @dataclass(frozen=True)

@@ -151,10 +151,10 @@ def _ancestry(run: Run) -> list[Run]:
     return list(found.values())
 
 
-def exported_samples(run: Run) -> list[Prints]:
-    """The samples of every exported backbone that `run`, or a run that it learned from, was started on."""
+def exported_backbones(run: Run) -> list[Path]:
+    """The fine-tuned ones that `run`, or a run that it learned from, was started on."""
     places = (place for each in _ancestry(run) for backbone in _backbones(each) for place in _sampled(backbone))
-    return [Prints.restore(each) for place in dict.fromkeys(places) for each in read_json(place / SAMPLE)]
+    return list(dict.fromkeys(places))
 
 
 def write_sample(backbone: str | Path, folder: Path) -> None:

@@ -81,6 +81,10 @@ class Run:
     def exported(self) -> bool:
         return "exported" in self.manifest
 
+    @property
+    def in_standard_format(self) -> bool:
+        return self.records != self.path
+
     @cached_property
     def config(self) -> dict[str, Any]:
         """Every resolved setting. `data`, `cv` and `metric` are there in every kind of run."""

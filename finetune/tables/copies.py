@@ -124,14 +124,18 @@ class Prints:
         """[rows]: equal for rows that differ only in case, spacing, punctuation or Unicode form, in any table."""
         return mixed(self.cells).sum(1)
 
-    def copies(self) -> np.ndarray:
-        """[rows]: equal for these rows' copies of each other. Row order has no say in which those are."""
+    def copies(self, judge: "Prints | None" = None) -> np.ndarray:
+        """[rows]: equal for these rows' copies of each other. Row order has no say in which those are.
+
+        With `judge`, some of these rows, only those count in telling whether look-alikes are a template.
+        """
         keys, first = np.unique(self.sketched, return_index=True)
         if len(keys) < 2:
             return self.keys
         sets = _look_alikes(self.sketches[first])
-        most = max(_MOST_COPIES, _MOST_SHARE * len(pd.unique(self.cells.ravel())))
-        leaders = np.where(np.bincount(sets)[sets] > most, keys, keys[np.unique(sets, return_index=True)[1]][sets])
+        most = max(_MOST_COPIES, _MOST_SHARE * len(pd.unique((judge or self).cells.ravel())))
+        sizes = np.bincount(sets, None if judge is None else np.isin(keys, judge.sketched))
+        leaders = np.where(sizes[sets] > most, keys, keys[np.unique(sets, return_index=True)[1]][sets])
         places = pd.Index(keys).get_indexer(self.cells.ravel()).reshape(self.cells.shape)  # type: ignore[arg-type]
         return mixed(np.where(places >= 0, leaders[places], self.cells)).sum(1)
 
@@ -141,6 +145,11 @@ class Prints:
             return self.keys, other.keys
         both = Prints.joined([self, other]).copies()
         return both[: len(self.cells)], both[len(self.cells) :]
+
+    def found_in(self, other: "Prints") -> np.ndarray:
+        """[rows]: whether `other`, which has as many columns, holds a copy."""
+        both = Prints.joined([self, other]).copies(judge=other)
+        return np.isin(both[: len(self.cells)], both[len(self.cells) :])
 
 
 def _letters(text: str) -> bytes:

@@ -32,6 +32,8 @@ def refit(config: RefitConfig) -> Run | None:
     source = Run(str(config.run))
     if source.foreign:
         raise UserError(f"{source} holds another program's predictions, and no settings or model. Name another run.")
+    if source.exported:
+        raise UserError(f"{source} is an export, which has no rows to train on. Name the run that it was made from.")
     source.require_complete()
     data = _data(config, source)
     if config.distils:

@@ -1,29 +1,23 @@
 """What a run's rows say about new ones. A run works it out when asked; an export, which has no rows, carries it."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import TypeVar
 
 import numpy as np
-from safetensors import safe_open
-from safetensors.numpy import save_file
 
 from finetune.errors import UserError
-from finetune.runs.files import reading
 from finetune.runs.inheritance import held_out_predictions
 from finetune.runs.oof import places_of
 from finetune.runs.run import Run
 from finetune.trust.intervals import HeldOut, Intervals, text_lengths
 from finetune.trust.novelty import Novelty
+from finetune.trust.packing import pack, unpack
 from finetune.trust.seen import TrainingTexts
 
-T = TypeVar("T")
-
-FILES = {Intervals: "intervals.safetensors", Novelty: "novelty.safetensors", TrainingTexts: "trained-on.safetensors"}
+T = TypeVar("T", Intervals, Novelty, TrainingTexts)
 
 
 class NoEvidence(UserError):
@@ -36,8 +30,8 @@ class Evidence:
 
     @cached_property
     def intervals(self) -> Intervals:
-        lack = "the run that it came from had neither folds nor labelled test rows"
-        return self._get(Intervals, "interval", lambda: Intervals.fit(self._run.task, self._held_out()), lack)
+        lack = "the run had no held-out errors at its length"
+        return self._get(Intervals, "interval", lambda: Intervals.fit(self._run.task, self.held_out()), lack)
 
     @cached_property
     def novelty(self) -> Novelty:
@@ -55,26 +49,28 @@ class Evidence:
             TrainingTexts, "Leaving out the rows that were trained on", lambda: TrainingTexts.of(self._run)
         )
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, *, intervals: bool = True) -> None:
         """All that there is. None of it holds a text, an id or a label."""
-        for get in (lambda: self.intervals, lambda: self.novelty, lambda: self.training_texts.anonymous()):
+        for get in [
+            lambda: self.novelty,
+            lambda: self.training_texts.anonymous(),
+            *[lambda: self.intervals] * intervals,
+        ]:
             with suppress(NoEvidence):
-                arrays: dict[str, np.ndarray] = {}
-                layout = json.dumps(_packed(found := get(), arrays))
-                save_file(arrays, folder / FILES[type(found)], {"layout": layout})
+                pack(get(), folder)
 
     def _get(self, kind: type[T], use: str, compute: Callable[[], T], lack: str = "") -> T:
+        """`lack` is why an export may never have had it."""
         if not self._run.exported:
             return compute()
-        if not (file := self._run.records / FILES[kind]).exists():
+        if not (file := self._run.records / kind.FILE).exists():
             raise NoEvidence(
-                f"{use} needs {FILES[kind]}, which {self._run} lacks. It was exported by an earlier release, or the "
+                f"{use} needs {kind.FILE}, which {self._run} lacks. It was exported by an earlier release, or the "
                 f"file was deleted{f', or {lack}' * bool(lack)}. Use the run, or export it again into a new folder."
             )
-        with reading(file), safe_open(file, "numpy") as stored:
-            return _unpacked(kind, json.loads(stored.metadata()["layout"]), stored.get_tensor)
+        return unpack(kind, file)
 
-    def _held_out(self) -> HeldOut:
+    def held_out(self) -> HeldOut:
         """The out-of-fold rows or, failing those, the labelled test rows."""
         run, task, data = self._run, self._run.task, self._run.data
         if (oof := held_out_predictions(run)) is not None:
@@ -94,21 +90,3 @@ class Evidence:
             truth, submission[task.outputs].to_numpy(float), text_lengths(test, data.text_columns), np.zeros(len(test))
         )
         return found.take(~self.training_texts.holds(test, data))
-
-
-def _packed(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """Nested records as JSON, with each array put in `arrays` and named in its place."""
-    if is_dataclass(value):
-        return {each.name: _packed(getattr(value, each.name), arrays) for each in fields(value)}
-    if isinstance(value, np.ndarray):
-        arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
-        return name
-    return [_packed(each, arrays) for each in value] if isinstance(value, list) else value
-
-
-def _unpacked(kind: Any, value: Any, array: Callable[[str], np.ndarray]) -> Any:
-    if isinstance(value, dict):
-        return kind(**{name: _unpacked(each, value[name], array) for name, each in get_type_hints(kind).items()})
-    if isinstance(value, list):
-        return [_unpacked(get_args(kind)[0], each, array) for each in value]
-    return array(value) if kind is np.ndarray else value

@@ -52,6 +52,8 @@ def text_lengths(rows: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
 class Intervals:
     """Each array has a line for each target. Classes have one line, since they are one choice."""
 
+    FILE = "intervals.safetensors"
+
     counts: np.ndarray
     # [targets, quantiles]: sorted errors over their scales, and as they are.
     errors: np.ndarray

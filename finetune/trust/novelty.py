@@ -163,6 +163,8 @@ def _blocks(texts: Sequence[str]) -> Iterator[Sequence[str]]:
 class Novelty:
     """A row is as far out as the farthest of its texts."""
 
+    FILE = "novelty.safetensors"
+
     # Columns that may change places share a profile.
     columns: list[list[str]]
     profiles: list[Profile]
@@ -174,7 +176,9 @@ class Novelty:
     def fit(cls, rows: pd.DataFrame, data: Data, group: str | None, compares: bool) -> "Novelty | None":
         """None if the rows are all copies of one, so that none can be held out."""
         rows = _sample(rows, data)
-        units = unit_codes(rows, data, group if group and rows[group].nunique() > 1 else None)
+        # Without a group that is much of the table, too few texts are left to stand for all of them.
+        apart = group and 3 * np.bincount(unit_codes(rows, data, group)).max() <= len(rows)
+        units = unit_codes(rows, data, group if apart else None)
         if not units.any():
             return None
         either = data.text if compares else data.swap

@@ -334,6 +334,8 @@ def test_an_export_opens_without_running_its_code_and_says_what_it_cannot_do(tra
     refused = {
         "holds one model": lambda: finetune.load(out).predict(NEW, models="fold-0"),
         "already in format=transformers": lambda: finetune.export(out, out=tmp_path / "bundle"),
+        "no rows to train on": lambda: finetune.refit(out),
+        "no record of its training rows": lambda: train(**{"pseudo.teachers": out, "pseudo.pool": NEW}),
         "is an export": lambda: finetune.blend([out, run], out=tmp_path / "blend"),
     }
     for message, call in refused.items():
@@ -345,3 +347,16 @@ def test_an_export_opens_without_running_its_code_and_says_what_it_cannot_do(tra
     shutil.rmtree(out / "finetune-records")
     with pytest.raises(UserError, match="Export the run again"):
         finetune.load(out)
+
+
+def test_an_export_that_cuts_texts_sooner_has_intervals_only_from_errors_at_that_length(train, tmp_path, capsys):
+    run, settings = train("cv.folds=2"), {"format": "transformers", "models": "fold-0"}
+    out = finetune.export(run, max_length=12, out=tmp_path / "short", **settings)
+    assert "finetune rescore" in capsys.readouterr().out and "## Intervals" not in (out / "README.md").read_text()
+    with pytest.raises(UserError, match="no held-out errors at its length"):
+        finetune.load(out).predict(NEW, interval=0.9)
+    short = finetune.refit(finetune.rescore(run, max_length=12, out=tmp_path / "rescored"), out=tmp_path / "final")
+    found = finetune.load(finetune.export(short, format="transformers", out=tmp_path / "model")).predict(
+        NEW, interval=0.9
+    )
+    pd.testing.assert_frame_equal(found, short.predict(NEW, interval=0.9), atol=1e-4)

@@ -16,7 +16,7 @@ from finetune.reporting.mistakes import confusion, doubtful_labels
 from finetune.reporting.raters import agreement, rater_columns
 from finetune.reporting.scored import Scored
 from finetune.reporting.slices import Slices, slices_of
-from finetune.tasks import Classes, Task
+from finetune.tasks import Classes, Comparisons, Task
 
 
 def scored(truth, predictions, task=None, metric="mcrmse", groups=None, **more):
@@ -78,6 +78,12 @@ def test_slices_that_are_the_groups_resample_rows_and_tiny_ones_get_no_interval(
     ("cells", "expected"),
     [
         (["F", "f ", "M", "", "F"], {"F": 3, "M": 1, "(empty)": 1}),
+        (
+            ["1.1", "1.10", "12345678901234567", "12345678901234568"],
+            dict.fromkeys(["1.1", "1.10", "12345678901234567", "12345678901234568"], 1),
+        ),
+        (["NA", *(f"{k},5" for k in range(15))], {f"{k}.5 to {k + 2}.5": 3 for k in range(0, 15, 3)} | {"(empty)": 1}),
+        (["NA", "EU"], {"EU": 1, "NA": 1}),
         (["10", "9", "9.0", "9"], {"9": 3, "10": 1}),
         ([2.0, np.nan, 0.5], {"0.5": 1, "2": 1, "(empty)": 1}),
         (np.arange(20) / 2, {"0 to 1.5": 4, "2 to 3.5": 4, "4 to 5.5": 4, "6 to 7.5": 4, "8 to 9.5": 4}),
@@ -112,6 +118,16 @@ def test_agreement_on_grades_is_that_of_scikit_learn_on_the_rows_with_two_rating
     assert found.loc["exact", "human"] == pytest.approx((one == two)[:300].mean())
     assert found.loc["within one level", "human"] == pytest.approx((abs(one - two) <= 1)[:300].mean())
     assert set(found["model_is"]) == {"better"}
+
+
+def test_the_scale_has_levels_that_no_rater_used():
+    found = scored([3, 4, 2, 5], [1, 4, 4, 5])
+    ratings = pd.DataFrame({"r1": [3.0, 4, 3, 4], "r2": [3.0, 4, 3, 4]})
+    assert agreement(found, ratings).set_index("measure")["model"]["exact"] == 0.25
+    ratings = pd.DataFrame({"r1": [1.0, 2, 2, 5], "r2": [2.0, 4, 4, 4]})
+    assert agreement(found, ratings).set_index("measure")["human"]["within one level"] == 0.5
+    with pytest.raises(UserError, match='"r2" is 2 for the id "0"'):
+        agreement(scored([1] * 4, [0.6] * 4, Comparisons(["wins"]), "accuracy"), ratings)
 
 
 def test_classes_have_cohen_s_kappa_and_a_confusion_matrix():

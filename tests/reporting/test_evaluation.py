@@ -13,6 +13,7 @@ from sklearn import metrics as reference
 import finetune
 from finetune import cli
 from finetune.errors import UserError
+from finetune.metrics import apply_thresholds, fit_thresholds
 from tests import tiny
 
 TRAIN, NEW = tiny.labelled(60, longest=90), tiny.labelled(30, seed=1, longest=90)
@@ -77,6 +78,44 @@ def test_a_teacher_s_rows_count_as_trained_on_even_once_it_is_gone(probe, shared
     assert finetune.evaluate(student, rows).trained_on == ["0-000", "0-001", "5-000"]
 
 
+def test_rows_behind_a_starting_point_count_whatever_its_columns_and_format(shared, capsys):
+    quick, own = shared | {"cv.folds": 0, "train.epochs": 1, "train.max_length": 32}, tiny.table(8, seed=5)
+    rows = pd.concat([TRAIN[:20], NEW[:6]])
+
+    def left_out(text, **start):
+        return finetune.evaluate(
+            student := finetune.train(own, text, "score", **quick | start), rows
+        ).trained_on, student
+
+    both, one = (finetune.train(TRAIN[:20], text, "score", **quick) for text in (["topic", "text"], "text"))
+    model, bundle = finetune.export(one, format="transformers", out="model"), finetune.export(one, out="bundle")
+    starts = [{"model.init_from": both}, {"model.backbone": bundle / "full-0/backbone"}, {"model.backbone": model}]
+    assert [left_out("text", **start)[0] for start in starts] == [TRAIN["id"][:20].tolist()] * 3
+
+    student = left_out(["topic", "text"], **{"model.init_from": one})[1]
+    shutil.rmtree(one)
+    assert finetune.evaluate(student, rows).trained_on == TRAIN["id"][:20].tolist()
+    shutil.rmtree(model / "finetune-records")
+    assert len(left_out("text", **starts[2])[0]) == 8 and "only a sample" in capsys.readouterr().out
+
+
+def test_many_near_copies_of_one_training_text_are_all_left_out(probe):
+    longest = TRAIN["text"][TRAIN["text"].str.len().idxmax()]
+    copies = NEW[:15].assign(text=[f"Name {each}, {longest}" for each in range(15)])
+    assert finetune.evaluate(probe, pd.concat([copies, NEW[15:]])).trained_on == copies["id"].tolist()
+
+
+def test_kappa_for_a_regression_is_cut_by_its_own_rows(shared):
+    run, rows = finetune.probe(TRAIN, "text", "grade", **shared), NEW[NEW["grade"] > 2]
+    cuts = fit_thresholds(run.oof["grade"].to_numpy(), run.oof["pred_grade"].to_numpy())
+    grades = apply_thresholds(cuts, run.predict(NEW)["grade"].to_numpy())
+    found = finetune.evaluate(run, NEW.assign(grade=NEW["grade"].clip(3)), metric="qwk")
+    expected = reference.cohen_kappa_score(NEW["grade"].clip(3), grades, weights="quadratic", labels=range(1, 6))
+    assert grades.min() < 3 and found.score == pytest.approx(expected)
+    with pytest.raises(UserError, match="no thresholds"):
+        finetune.evaluate(finetune.export(run, out="bundle"), rows, metric="qwk")
+
+
 def test_columns_may_have_other_names_lie_in_another_table_or_lack_labels(probe, capsys):
     people = NEW[["id", "topic"]].assign(score_a=NEW["grade"], score_b=NEW["grade"] + 1)
     settings = {"by": "topic", "raters": ["score_a", "score_b"]}
@@ -98,7 +137,12 @@ def test_columns_may_have_other_names_lie_in_another_table_or_lack_labels(probe,
         probe, NEW.drop(columns="size").assign(score=NEW["score"][5:]), by="topic", data=people[:20]
     )
     assert found.rows == 25 and found.slices.set_index("slice")["rows"]["(empty)"].tolist() == [10, 10]
-    assert 'No row has a label for "size"' in capsys.readouterr().out
+    assert 'No row has a label for "size"' in capsys.readouterr().out and found.cv == probe.metrics["targets"]["score"]
+
+    found = finetune.evaluate(probe, NEW, by=["level", "topic"], data=people.assign(topic="one"))
+    assert set(found.slices["slice"]) == {"(all rows)", "one", *NEW["level"]}
+    found = finetune.evaluate(probe, renamed, text="body", targets=["a", "b"], by="c", data=renamed.assign(c="one"))
+    assert set(found.slices["slice"]) == {"(all rows)", "one"}
 
 
 @pytest.mark.parametrize(
@@ -113,6 +157,7 @@ def test_columns_may_have_other_names_lie_in_another_table_or_lack_labels(probe,
         (NEW, {"data": NEW}, "data does nothing"),
         (NEW, {"raters": "grade"}, "two columns or more"),
         (NEW, {"targets": "score"}, "Name one for each"),
+        (NEW, {"targets": ["score", "sise"]}, 'no labels in a column "sise"'),
         (NEW, {"interval": 90}, "write interval=0.9"),
         (NEW, {"interval": 0.999}, "at least 999 held-out labels"),
         (NEW, {"metric": "f1"}, "cannot score"),

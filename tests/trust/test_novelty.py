@@ -66,6 +66,11 @@ def test_with_groups_a_new_group_is_usual():
     assert grouped < 0.1 and plain > 0.5
 
 
+def test_a_group_that_is_most_of_the_table_does_not_skew_the_percentiles():
+    found = Novelty.fit(table(texts(600, 0), topic=np.arange(600) < 570), DATA, "topic", False)
+    assert (found.percentiles(table(texts(500, 1))) >= 0.95).mean() == pytest.approx(0.05, abs=0.03)
+
+
 def test_a_rare_word_leaves_no_trace():
     def known_words(times):
         cells = [text + " Rumpelstiltskin" * (row < times) for row, text in enumerate(texts(50, 0))]
