@@ -33,6 +33,17 @@ def adaptable_layers(model: Any, source: BackboneSource, frozen_layers: int = 0)
     return Backbone(model, source).layers[frozen_layers:] or [getattr(model, "encoder", model)]
 
 
+def adaptable_linears(source: BackboneSource, frozen_layers: int = 0) -> set[Any]:
+    """The linear layers of the skeleton that an adapter may cover, which are those that are quantised."""
+    layers = adaptable_layers(source.skeleton, source, frozen_layers)
+    return {each for layer in layers for each in layer.modules() if isinstance(each, nn.Linear | Conv1D)}
+
+
+def state_space_mixers(model: Any) -> list[nn.Module]:
+    """Mamba's stand-in for attention, known by its parameters `A_log` and `D`. Other families have none."""
+    return [each for each in model.modules() if hasattr(each, "A_log") and hasattr(each, "D")]
+
+
 def hold_embeddings_in(model: Any, dtype: torch.dtype) -> None:
     """Keep a frozen word table in `dtype`. What it looks up is still float32, as the modules after it expect."""
     table = model.get_input_embeddings()
@@ -43,11 +54,9 @@ def hold_embeddings_in(model: Any, dtype: torch.dtype) -> None:
 
 def target_modules(source: BackboneSource, names: list[str] | None, frozen_layers: int) -> list[str]:
     """Full names of the linear layers to adapt. It reads no weights, and refuses a name that matches nothing."""
-    model = source.skeleton
-    layers = adaptable_layers(model, source, frozen_layers)
-    inside = {module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear | Conv1D)}
+    model, inside = source.skeleton, adaptable_linears(source, frozen_layers)
     # Mamba's mixer reads these weights without calling their layers, which would pass an adapter by.
-    mixers = [each for each in model.modules() if hasattr(each, "A_log") and hasattr(each, "D")]
+    mixers = state_space_mixers(model)
     inside -= {getattr(mixer, name, None) for mixer in mixers for name in ("x_proj", "dt_proj", "out_proj")}
     found = [name for name, module in model.named_modules() if module in inside]
     for name in names or ():

@@ -1,12 +1,8 @@
 """The memory that a backbone's weights take once loaded, from its shapes alone."""
 
-from typing import Any
-
 import torch
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from finetune.model.adapters import adaptable_layers
+from finetune.model.adapters import adaptable_linears
 from finetune.model.backbones.load import WeightTypes
 from finetune.model.backbones.source import BackboneSource
 
@@ -14,16 +10,10 @@ from finetune.model.backbones.source import BackboneSource
 _QUANTISED_BYTES = {"qlora": 0.5 + 4 / 64, "fp8": 1.0}
 
 
-def layer_linears(source: BackboneSource) -> set[Any]:
-    """The linear layers of the skeleton that an adapter may cover, which are those that are quantised."""
-    layers = adaptable_layers(source.skeleton, source)
-    return {each for layer in layers for each in layer.modules() if isinstance(each, nn.Linear | Conv1D)}
-
-
 def weight_bytes(source: BackboneSource, dtype: torch.dtype, adapter: str, frozen: bool) -> float:
     """Under the kind of `adapter`, computing in `dtype`. It includes room to restore a quantised weight."""
     types, quantised = WeightTypes(source, dtype, frozen, adapter), _QUANTISED_BYTES.get(adapter, 0.0)
-    linears = layer_linears(source) if quantised else set()
+    linears = adaptable_linears(source) if quantised else set()
     sizes = {
         weight: quantised if module in linears and weight.dim() > 1 else types.of(module).itemsize
         for module in source.skeleton.modules()

@@ -7,7 +7,7 @@ from finetune.config.rules import Idle, IdleSetting, refuse_idle
 from finetune.config.training import TrainConfig
 from finetune.console import say
 from finetune.errors import UserError
-from finetune.model.adapters import four_bit_options, target_modules
+from finetune.model.adapters import four_bit_options, state_space_mixers, target_modules
 from finetune.model.backbones.dropout import dropout_keys
 from finetune.model.backbones.packed import Backbone
 from finetune.model.backbones.source import BackboneSource
@@ -150,9 +150,7 @@ def check_model(config: TrainConfig, source: BackboneSource, head: Head, compute
             f"The weights of {source.name} are already quantised, so they can neither train nor be quantised again. "
             "Set adapter=qlora, or name the checkpoint that they were made from."
         )
-    if config.adapter.kind in ("qlora", "fp8") and any(
-        hasattr(each, "A_log") and hasattr(each, "D") for each in source.skeleton.modules()
-    ):
+    if config.adapter.kind in ("qlora", "fp8") and state_space_mixers(source.skeleton):
         raise UserError(f"The state-space layers of {source.name} cannot read quantised weights. Set adapter=lora.")
     if model.attention_dropout not in (None, model.dropout) and not dropout_keys(source.config)[0]:
         raise UserError(

@@ -6,10 +6,11 @@ import torch
 from torch import nn
 
 from finetune.config.training import TrainConfig
-from finetune.model.adapters import adaptable_layers, target_modules
+from finetune.model.adapters import adaptable_layers, adaptable_linears, target_modules
 from finetune.model.backbones.packed import Backbone
 from finetune.model.backbones.source import BackboneSource
-from finetune.model.weight_sizes import layer_linears, weight_bytes
+from finetune.model.weight_sizes import weight_bytes
+from finetune.training.trainable import lowest_trained_level
 
 # What plain attention keeps for each pair of tokens in each head: scores, probabilities and masks.
 _BYTES_A_SCORE = 7
@@ -30,7 +31,7 @@ class Footprint:
         self._dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
         layers = adaptable_layers(source.skeleton, source)
         # A layer keeps about what goes into and comes out of each product, and its norms' inputs in float32.
-        products = sum(sum(each.weight.shape) for each in layer_linears(source)) / len(layers)
+        products = sum(sum(each.weight.shape) for each in adaptable_linears(source)) / len(layers)
         parts = dict(layers[0].named_modules())
         normed = [parts.get(name.replace("_norm", "_proj")) for name in parts if name.endswith(("q_norm", "k_norm"))]
         in_heads = sum(each.out_features for each in normed if isinstance(each, nn.Linear))
@@ -43,8 +44,7 @@ class Footprint:
         each = 4 * (3 + bool(train.ema) + bool(train.awp.rate))
         if self._kind != "none":
             return (4 + each) * adapter_size(config, source)
-        frozen, table = config.model.freeze_layers, source.skeleton.get_input_embeddings().weight
-        lowest = frozen + 1 if frozen or config.model.freeze_embeddings else 0
+        lowest, table = lowest_trained_level(config.model), source.skeleton.get_input_embeddings().weight
         levels = Backbone(source.skeleton, source).levels().items()
         count = sum(weight.numel() for weight, level in levels if level >= lowest and weight is not table)
         rows = 0 if lowest else words * table.shape[1]

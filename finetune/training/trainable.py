@@ -17,10 +17,15 @@ class ParameterGroup(NamedTuple):
     parameters: list[nn.Parameter]
 
 
+def lowest_trained_level(settings: Model) -> int:
+    """In the numbering of `Backbone.levels`: 0 if the embeddings train, and otherwise the first layer that does."""
+    # Level 0 includes DeBERTa's position table: every layer reads it, so lower layers would still change.
+    return settings.freeze_layers + 1 if settings.freeze_layers or settings.freeze_embeddings else 0
+
+
 def choose_trainable(backbone: Backbone, settings: Model, top: int, ids: np.ndarray) -> None:
     """Freeze what the settings ask and what lies above layer `top`. Of the word embeddings, only `ids` train."""
-    # Level 0 includes DeBERTa's position table: every layer reads it, so lower layers would still change.
-    lowest = settings.freeze_layers + 1 if settings.freeze_layers or settings.freeze_embeddings else 0
+    lowest = lowest_trained_level(settings)
     for parameter, level in backbone.levels().items():
         if level < lowest or (level > top and backbone.layers):
             parameter.requires_grad_(False)
