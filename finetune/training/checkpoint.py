@@ -34,8 +34,10 @@ class Checkpoints:
     """Only the first process touches the file, so several machines need no shared disk."""
 
     def __init__(self, path: Path, settings: Checkpoint, engine: Engine) -> None:
-        self._path, self._settings, self._engine = path, settings, engine
-        self._tensors = engine.optimizer.state()
+        self._path, self._settings = path, settings
+        self._optimizer, self._gradients, self._processes = engine.optimizer, engine.gradients, engine.processes
+        self._precision = engine.compute.precision
+        self._tensors = self._optimizer.state()
         self._saved_at = time.monotonic()
 
     def due(self, step: int) -> bool:
@@ -44,26 +46,25 @@ class Checkpoints:
         return by_steps or time.monotonic() - self._saved_at >= 60 * self._settings.every_minutes
 
     def save(self, position: Position) -> None:
-        if self._engine.processes.is_main:
+        if self._processes.is_main:
             record = {
                 "position": json.dumps(asdict(position)),
-                "token_budget": str(self._engine.gradients.budget),
-                "precision": self._engine.compute.precision,
+                "token_budget": str(self._gradients.budget),
+                "precision": self._precision,
             }
             with atomic_file(self._path) as temporary:
                 save_file(self._tensors, temporary, record)
         self._saved_at = time.monotonic()
 
-    def restore(self) -> Position:
-        """Load the checkpoint into the engine, if there is one."""
-        engine = self._engine
-        record = engine.processes.broadcast(self._read() if engine.processes.is_main and self._path.exists() else None)
+    def restore(self, *, with_budget: bool) -> Position:
+        """Load the checkpoint into the engine, if there is one. `with_budget` takes up its token budget too."""
+        record = self._processes.broadcast(self._read() if self._processes.is_main and self._path.exists() else None)
         if record is None:
             return Position()
-        engine.optimizer.follow_main(engine.processes, whole_state=True)
-        if engine.config.train.token_budget is None:
+        self._optimizer.follow_main(self._processes, whole_state=True)
+        if with_budget:
             # The same passes give the same roundings and dropout. A smaller card lowers it when memory runs out.
-            engine.gradients.budget = int(record["token_budget"])
+            self._gradients.budget = int(record["token_budget"])
         return Position(**json.loads(record["position"]))
 
     def _read(self) -> dict[str, str]:
@@ -73,7 +74,7 @@ class Checkpoints:
                 record = file.metadata()
                 for name, tensor in self._tensors.items():
                     # On another card, `auto` may mean another precision, and only fp16 scales its loss.
-                    if name == "loss_scale" and record.get("precision") != self._engine.compute.precision:
+                    if name == "loss_scale" and record.get("precision") != self._precision:
                         continue
                     if (stored := file.get_tensor(name)).shape != tensor.shape:
                         raise UserError(

@@ -12,9 +12,10 @@ import torch
 from safetensors.numpy import save_file
 
 from finetune.config.parse import to_dict
-from finetune.config.training import Tracking
+from finetune.config.training import Tracking, Train
 from finetune.errors import UserError
 from finetune.launcher import Stopped, deferred_stop, rank
+from finetune.metrics import Metric
 from finetune.runs.files import PREDICTIONS, SUMMARY, atomic_folder, write_json
 from finetune.runs.results import peak_memory
 from finetune.runs.run import Run, write_fitted
@@ -22,6 +23,7 @@ from finetune.runs.splits import Split
 from finetune.training.checkpoint import Checkpoints, Position
 from finetune.training.engine import Engine
 from finetune.training.job import Job
+from finetune.training.optimizer import Optimizer
 from finetune.training.progress import Log, Tracker
 from finetune.training.schedule import Plan, Step
 from finetune.training.teachers import shift
@@ -30,16 +32,17 @@ from finetune.training.teachers import shift
 class Evaluations:
     """Scores the validation rows during training, keeps the best weights, and says when patience has run out."""
 
-    def __init__(self, engine: Engine, score: Callable[[], float] | None) -> None:
-        self._engine, self._score, self._settings = engine, score, engine.config.train
-        self._metric = engine.task.metric(engine.config.metric)
-        engine.optimizer.track_best(score is not None and self._settings.keep == "best")
+    def __init__(
+        self, optimizer: Optimizer, metric: Metric, settings: Train, score: Callable[[], float] | None
+    ) -> None:
+        self._optimizer, self._metric, self._settings, self._score = optimizer, metric, settings, score
+        optimizer.track_best(score is not None and settings.keep == "best")
 
     def run(self, step: Step, position: Position, log: Log) -> None:
         if self._score is None:
             return
         log.flush()
-        optimizer, metric = self._engine.optimizer, self._metric
+        optimizer, metric = self._optimizer, self._metric
         with optimizer.averaged():
             score = self._score()
             position.evaluations_since_best += 1
@@ -90,10 +93,10 @@ def train_model(
         )
 
     engine.begin(job.labels(split, pool_labels), split.seed)
-    evaluations = Evaluations(engine, validate if len(split.validation) else None)
+    evaluations = Evaluations(engine.optimizer, metric, config.train, validate if len(split.validation) else None)
     path = run.checkpoint(split.name)
     checkpoints = Checkpoints(path, config.checkpoint, engine)
-    position = checkpoints.restore()
+    position = checkpoints.restore(with_budget=config.train.token_budget is None)
     summary: dict[str, Any] = {}
     with ExitStack() as stack:
         tracker = Tracker(

@@ -79,10 +79,10 @@ def _checked(made: TrainConfig, config: RefitConfig) -> TrainConfig:
 def _same_training(config: RefitConfig, source: Run, data: Data) -> TrainConfig:
     trained = source.origin
     old = parse(TrainConfig, trained.config)
-    _require_trust(config, trained, pooling=old.pooling._target_, loss=old.loss._target_)
+    _require_trust(config.trust_code, trained, pooling=old.pooling._target_, loss=old.loss._target_)
     model = replace(
         old.model,
-        backbone=_backbones(config, trained)[0],
+        backbone=_backbones(trained, config.model.backbone)[0],
         init_from=next((str(each.path) for each in trained.sources("start")), None),
         gradient_checkpointing=old.model.gradient_checkpointing or config.model.gradient_checkpointing,
     )
@@ -115,7 +115,7 @@ def _with_its_pool(made: TrainConfig, config: RefitConfig, trained: Run) -> Trai
     made = replace(made, pseudo=replace(made.pseudo, pool=config.pseudo.pool)) if named else made
     fix = f"{trained} learned from a pool, and its refit needs the same one. Name it in pseudo.pool."
     try:
-        found = fingerprint(load_pool(made))
+        found = fingerprint(load_pool(made.pseudo.pool, made.data))
     except UserError as error:
         raise UserError(f"{error} {fix}") from None
     if found != trained.manifest["made_from"]["pool rows"]:
@@ -147,15 +147,16 @@ def _same_probe(config: RefitConfig, source: Run, data: Data) -> ProbeConfig:
         data=data,
         # A head's penalty is chosen on blocks of rows that keep each group whole.
         cv=CrossValidation(folds=0, group=old.cv.group),
-        model=Backbones([source.at_revision(each) for each in _backbones(config, source)]),
+        model=Backbones([source.at_revision(each) for each in _backbones(source, config.model.backbone)]),
         seed=old.seed if config.seed is None else config.seed,
         fast=config.fast,
         out=config.out,
     )
 
 
-def _backbones(config: RefitConfig, trained: Run) -> list[str]:
-    names, moved = listed(trained.config["model"]["backbone"]), config.model.backbone
+def _backbones(trained: Run, moved: str | None) -> list[str]:
+    """The run's backbones, checked to be unchanged. `moved` is the new place of one of them."""
+    names = listed(trained.config["model"]["backbone"])
     expected = (
         trained.base_fingerprints if trained.kind == "probe" else [trained.manifest["made_from"]["model.backbone"]]
     )
@@ -175,10 +176,10 @@ def _backbones(config: RefitConfig, trained: Run) -> list[str]:
     return names
 
 
-def _require_trust(config: RefitConfig, run: Run, **targets: str) -> None:
+def _require_trust(trust_code: bool, run: Run, **targets: str) -> None:
     shipped = {"pooling": "finetune.model.pooling", "loss": "finetune.model.losses"}
     for section, target in targets.items():
-        if target.rpartition(".")[0] != shipped[section] and not config.trust_code:
+        if target.rpartition(".")[0] != shipped[section] and not trust_code:
             raise UserError(
                 f'The {section} of {run} is "{target}", which is not part of finetune, and a refit runs its code. '
                 "If you trust that code, add trust_code=true."
@@ -215,6 +216,6 @@ def _student_loss(config: RefitConfig, source: Run, behind: list[Run]) -> Loss:
     theirs = parse(Loss, TASK_DEFAULTS.get(source.task.name, {}).get("loss", {}))
     for run in [each for each in behind if each.kind == "train" and each.task == source.task][:1]:
         theirs = parse(Loss, run.config["loss"])
-        _require_trust(config, run, loss=theirs._target_)
+        _require_trust(config.trust_code, run, loss=theirs._target_)
     weights = theirs.weights if own.weights is None else own.weights
     return replace(own, _target_=theirs._target_, weights=weights, options=theirs.options | own.options)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from finetune.config.data import Data
 from finetune.config.parse import parse
 from finetune.config.training import TrainConfig
 from finetune.errors import UserError, user_path
@@ -27,9 +28,10 @@ class TrainingTables(Tables):
         super().__init__(config.data, config.cv, config.metric, config.task, training_only=[column] if column else [])
         self.config = config = replace(config, data=self.data)
 
-        self.pool = None if config.pseudo.pool is None else load_pool(config)
+        self.pool = None if config.pseudo.pool is None else load_pool(config.pseudo.pool, config.data)
         self._with_pool = None if self.pool is None else self.copies_in(self.pool)
-        self.teachers = [Ancestor(run, "pseudo.teachers", self) for run in find_teachers(config)]
+        teachers = find_teachers(config.pseudo.teachers, config.out)
+        self.teachers = [Ancestor(run, "pseudo.teachers", self) for run in teachers]
         check_teachers(self.teachers, self.task.outputs)
         self.start, self.start_has_head = None, False
         if config.model.init_from:
@@ -98,23 +100,23 @@ def read_tables(config: TrainConfig) -> TrainingTables:
     return carried_on("train", config, config.model.backbone, TrainingTables)
 
 
-def load_pool(config: TrainConfig) -> pd.DataFrame:
+def load_pool(source: Any, data: Data) -> pd.DataFrame:
     """The pool is only ever numbered: it need have no ids."""
-    pool = load_rows(config.pseudo.pool, replace(config.data, id=None), labels="none")
+    pool = load_rows(source, replace(data, id=None), labels="none")
     if not len(pool):
         raise UserError("pseudo.pool has no rows. Name a table of unlabelled texts, or remove the pseudo settings.")
     return pool
 
 
-def find_teachers(config: TrainConfig) -> list[Run]:
+def find_teachers(names: list[str], out: str | None) -> list[Run]:
     """When the command is repeated, a glob also matches the student that it began the first time."""
 
     def is_student(run: Run) -> bool:
-        if config.out:
-            return run.path.resolve() == user_path(config.out).resolve()
-        return run.kind == "train" and run.config["pseudo"]["teachers"] == config.pseudo.teachers
+        if out:
+            return run.path.resolve() == user_path(out).resolve()
+        return run.kind == "train" and run.config["pseudo"]["teachers"] == names
 
-    runs = find_runs(config.pseudo.teachers)
+    runs = find_runs(names)
     return [run for run in runs if not is_student(run)] or runs
 
 
