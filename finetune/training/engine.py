@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import psutil
@@ -25,7 +25,7 @@ from finetune.fast.stored_states import StoredStates
 from finetune.inference.passes import run_passes
 from finetune.model.backbones.packed import PackedBackbone
 from finetune.model.backbones.source import BackboneSource
-from finetune.model.objective import Objective
+from finetune.model.objective import Objective, Totals
 from finetune.model.regressor import Regressor, new_head
 from finetune.runtime.device import LARGEST_PASS, Compute
 from finetune.runtime.processes import Processes
@@ -100,6 +100,7 @@ class Engine:
         self.fast_paths = self._speed_up(planned_tokens // processes.count)
 
     def _speed_up(self, planned_tokens: int) -> list[str]:
+        """Turn on the fast paths that suit this job, and set the token budget. Returns the paths' names."""
         backbone, costs, settings = self.regressor.backbone, self.batcher.costs, self.config.train
         start = self._storable_layer() or 0
         typical = int(costs.mean() * max(1, settings.batch_size / self.processes.count))
@@ -117,6 +118,7 @@ class Engine:
         # A checkpoint repeats its dropout by setting the random state, which cannot be done inside a graph.
         graphable = graphable and not (self.gradients.checkpointing and self._has_dropout)
         if isinstance(backbone, PackedBackbone) and backbone.fused and graphable:
+            # A graph's buffers are fixed, so they must hold any pass: its tokens, sequences and longest sequence.
             texts = settings.batch_size * len(self.batcher.encoded) // len(costs)  # A row may be a pair.
             fullest = int(np.sort(costs)[-settings.batch_size :].sum())
             longest = min(int(costs.max()), self.source.position_limit or int(costs.max()))
@@ -262,7 +264,7 @@ class Gradients:
                 errors += self.objective.errors(outputs, batch)
         return errors
 
-    def _backward(self, rows: np.ndarray, totals: Any, errors: Tensor | None, seed: tuple[int, ...]) -> None:
+    def _backward(self, rows: np.ndarray, totals: Totals, errors: Tensor | None, seed: tuple[int, ...]) -> None:
         if self.objective.needs_errors and errors is None and len(self.batcher.passes(rows, self.budget)) > 1:
             errors = self._errors(rows, seed)
         for batch, outputs, pooled in self._passes(rows, seed):

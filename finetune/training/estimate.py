@@ -44,7 +44,8 @@ def _report_rows(tables: TrainingTables) -> None:
     repeats = keys.duplicated().sum()
     say(f"Duplicates: {repeats:,} rows repeat an earlier text; {conflicts:,} texts have labels that differ.")
     if tables.test is not None:
-        say(f"Test texts that are also training texts: {np.isin(*tables.copies_in(tables.test)[::-1]).sum():,}.")
+        training, test = tables.copies_in(tables.test)
+        say(f"Test texts that are also training texts: {np.isin(test, training).sum():,}.")
     missing = zip(tables.task.outputs, np.isnan(tables.labels).sum(0), strict=True)
     say(f"Missing labels: {', '.join(f'{name} {count:,}' for name, count in missing)}.")
     folds = pd.DataFrame(tables.labels).groupby(tables.folds)
@@ -56,9 +57,7 @@ def _report_rows(tables: TrainingTables) -> None:
 
 def _report_cuts(job: Job) -> None:
     encoded = job.training.encoded
-    for part, lost in zip(
-        encoded.parts, encoded.lost[: len(job.tables.rows) * len(encoded) // len(job.training.costs)].T, strict=True
-    ):
+    for part, lost in zip(encoded.parts, encoded.lost[: job.table_texts(job.training)].T, strict=True):
         if lost.any():
             share, median = (lost > 0).mean(), np.median(lost[lost > 0])
             say(f'Truncation cuts "{part}" in {share:.1%} of rows, by a median of {median:,.0f} tokens.')
@@ -73,11 +72,13 @@ def _report_fit(job: Job, card_gb: float) -> None:
     chosen = "qlora" if source.quantized else config.adapter.kind
     rows, verdicts, lengths = [], {}, {}
     for kind in ["qlora"] if source.quantized else ["none", "lora", "fp8", "qlora"]:
-        needs = Footprint(config, source, kind, int(words))
-        verdicts[kind], lengths[kind] = needs.verdict(card, batch, longest), needs.longest_text(card, longest)
+        footprint = Footprint(config, source, kind, int(words))
+        verdicts[kind], lengths[kind] = footprint.verdict(card, batch, longest), footprint.longest_text(card, longest)
         shorter = f"fits up to train.max_length={lengths[kind]}" if lengths[kind] >= _SHORTEST else "does not fit"
-        peaks = needs.peak(batch, longest), needs.peak(longest, longest), needs.peak(longest, longest, True)
-        rows.append([kind, *map(size, (needs.held, *peaks)), verdicts[kind] or shorter])
+        whole_batch, one_text = footprint.peak(batch, longest), footprint.peak(longest, longest)
+        checkpointed = footprint.peak(longest, longest, checkpointing=True)
+        sizes = map(size, (footprint.held, whole_batch, one_text, checkpointed))
+        rows.append([kind, *sizes, verdicts[kind] or shorter])
     precision = "half precision" if config.train.precision == "auto" else config.train.precision
     say(f"GPU memory in {precision}, for a largest batch of {batch:,} tokens and a longest text of {longest:,}:")
     show_table(["adapter", "at rest", "whole batch", "one text", "checkpointed", f"on {card_gb:g} GB"], rows)
@@ -114,9 +115,9 @@ def _report_costs(job: Job, processes: Processes) -> None:
     seconds = set_up + trained / training_speed + predicted / prediction_speed
     memory = torch.cuda.max_memory_allocated(job.compute.device) if job.compute.on_gpu else peak_memory()
     models = len(splits) * model_bytes(config, job.source)
-    # A checkpoint stays until the next is whole.
+    # A checkpoint holds the weights, AdamW's two averages, and any moving average or best weights, all in float32.
     copies = 3 + bool(config.train.ema) + (config.train.keep == "best")
-    checkpoints = 2 * copies * 4 * engine.optimizer.size
+    checkpoints = 2 * copies * 4 * engine.optimizer.size  # One stays until the next is whole.
     out = user_path(config.out or ".").absolute()
     free = shutil.disk_usage(next(each for each in (out, *out.parents) if each.exists())).free
     say(f"Time: about {timedelta(seconds=round(seconds))} for {len(splits)} models, at {training_speed:,.0f} tokens/s.")

@@ -153,14 +153,12 @@ def rescore(config: RescoreConfig) -> Run:
             inherited=source.config,
         )
         if not processes.broadcast(run.complete):
-            began, folds = time.monotonic(), rows["fold"].to_numpy()
-            mine = {}
+            began, mine = time.monotonic(), {}
             for model in source.model_names[processes.rank :: processes.count]:
                 say(f"Scoring {model} at {length:,} tokens.", every_process=True)
-                parts = {"validation": rows[folds == fold_of(model)]} if fold_of(model) >= 0 else {}
-                parts |= {"test": test} if test is not None and model in source.predicting_models else {}
-                found = predictor.predict(pd.concat([rows[:0], *parts.values()], ignore_index=True), model)
-                mine[model] = dict(zip(parts, np.split(found, [len(parts.get("validation", found))]), strict=False))
+                mine[model] = _predict_again(
+                    predictor, model, rows, test if model in source.predicting_models else None
+                )
             models = {model: found for part in processes.gather(mine) for model, found in part.items()}
             if processes.is_main:
                 collect(run, models, seconds=time.monotonic() - began)
@@ -169,3 +167,18 @@ def rescore(config: RescoreConfig) -> Run:
         if source.metrics["cv"] is not None and not source.metrics.get("inherited"):
             say(f"{source} itself scores {source.metrics['cv']:,.4f}.")
     return run
+
+
+def _predict_again(
+    predictor: Predictor, model: str, rows: pd.DataFrame, test: pd.DataFrame | None
+) -> dict[str, np.ndarray]:
+    """One model's predictions, `[rows, outputs]` each, of the fold that it left out, if any, and of any `test`."""
+    parts = {}
+    if (fold := fold_of(model)) >= 0:
+        parts["validation"] = rows[rows["fold"].to_numpy() == fold]
+    if test is not None:
+        parts["test"] = test
+    # The empty table is for a model that has neither.
+    found = predictor.predict(pd.concat([rows[:0], *parts.values()], ignore_index=True), model)
+    ends = np.cumsum([len(each) for each in parts.values()], dtype=int)
+    return dict(zip(parts, np.split(found, ends), strict=False))

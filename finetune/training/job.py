@@ -6,6 +6,7 @@ import pandas as pd
 from finetune.config.rules import Idle, IdleSetting, refuse_idle
 from finetune.config.training import TrainConfig
 from finetune.console import say
+from finetune.data.batch import Batcher
 from finetune.errors import UserError
 from finetune.model.adapters import four_bit_options, state_space_mixers, target_modules
 from finetune.model.backbones.dropout import dropout_keys
@@ -89,7 +90,13 @@ class Job:
             classes = np.full(count, -1)
             classes[rows] = self._classes[rows]
         features = self.training.features
-        return Labels(rows, values, weights, None if features is None else features[:: len(features) // count], classes)
+        if features is not None:
+            features = features[:: len(features) // count]  # A row that is a pair has two lines. Its first stands in.
+        return Labels(rows, values, weights, features, classes)
+
+    def table_texts(self, batcher: Batcher) -> int:
+        """How many of `batcher`'s texts are the training table's. They come first, and a row may be a pair."""
+        return len(self.tables.rows) * len(batcher.encoded) // len(batcher.costs)
 
     def describe(self) -> None:
         tables, config = self.tables, self.config
@@ -101,17 +108,9 @@ class Job:
             if rows is not None
         ]
         say(f"{', '.join(sizes)}. {self.source.name} on {self.compute.device.type}, in {self.compute.precision}.")
-        for name, batcher, limit in (
-            ("Training", self.training, config.train.max_length),
-            *([("Inference", self.validation, config.infer_length)] if self.validation is not self.training else []),
-        ):
-            encoded = batcher.encoded
-            count = len(tables.rows) * len(encoded) // len(batcher.costs)  # A row may be a pair.
-            median, high, longest = np.percentile(encoded.lengths[:count], [50, 95, 100])
-            say(
-                f"{name} tokens a text: median {median:,.0f}, 95th percentile {high:,.0f}, longest {longest:,.0f}. "
-                f"{encoded.cut[:count].mean():.1%} of texts are cut at {limit:,}."
-            )
+        self._describe_lengths("Training", self.training, config.train.max_length)
+        if self.validation is not self.training:
+            self._describe_lengths("Inference", self.validation, config.infer_length)
         text = self.training.encoded.decode(0, self.source.tokenizer)
         say(f"First input: {text if len(text) <= 400 else f'{text[:280]} ... {text[-100:]}'}")
         if tables.start:
@@ -120,6 +119,14 @@ class Job:
             lost = f" model.reinit_layers={layers} discards what its top layers learned." if layers else ""
             say(f"Starting from {tables.start.run}, with {head}.{lost}")
         tables.remark()
+
+    def _describe_lengths(self, name: str, batcher: Batcher, limit: int) -> None:
+        encoded, count = batcher.encoded, self.table_texts(batcher)
+        median, high, longest = np.percentile(encoded.lengths[:count], [50, 95, 100])
+        say(
+            f"{name} tokens a text: median {median:,.0f}, 95th percentile {high:,.0f}, longest {longest:,.0f}. "
+            f"{encoded.cut[:count].mean():.1%} of texts are cut at {limit:,}."
+        )
 
 
 def check_model(config: TrainConfig, source: BackboneSource, head: Head, compute: Compute) -> None:

@@ -26,7 +26,12 @@ from finetune.training.job import Job
 from finetune.training.optimizer import Optimizer
 from finetune.training.progress import Log, Tracker
 from finetune.training.schedule import Plan, Step
-from finetune.training.teachers import shift
+from finetune.training.teachers import TrainingTables, pool_shift
+
+# About how long a machine has left once it is told that it will be pre-empted.
+_NOTICE_SECONDS = 10
+# A token takes about this many times as long to train on as to predict.
+_TRAINING_COST = 3
 
 
 class Evaluations:
@@ -84,13 +89,13 @@ def fit(
 def train_model(
     job: Job, engine: Engine, run: Run, split: Split, pool_labels: np.ndarray | None, stop_marker: Path | None
 ) -> None:
-    config, is_main, plan = job.config, engine.processes.is_main, job.plan(split)
-    truth, metric = job.tables.labels[split.validation], job.tables.task.metric(config.metric)
+    config, tables, is_main, plan = job.config, job.tables, engine.processes.is_main, job.plan(split)
+    truth, metric = tables.labels[split.validation], tables.task.metric(config.metric)
 
     def validate() -> float:
-        return (metric.score if config.data.rules == 1 else metric.score_fold)(
-            truth, engine.predict(job.validation, split.validation)
-        )
+        # A run in format 1 goes on choosing its checkpoints by the score that it began with.
+        score_of = metric.score if config.data.rules == 1 else metric.score_fold
+        return score_of(truth, engine.predict(job.validation, split.validation))
 
     engine.begin(job.labels(split, pool_labels), split.seed)
     evaluations = Evaluations(engine.optimizer, metric, config.train, validate if len(split.validation) else None)
@@ -128,14 +133,10 @@ def train_model(
             "kept_step": position.best_step if kept_best else position.step,
             "stopped_early": position.step < len(plan),
             "seconds": position.seconds + time.monotonic() - began,
-            **_how(engine),
+            **_engine_summary(engine),
         }
         if pool_labels is not None:
-            summary["pool_rows"] = len(job.tables.pool_rows(split))
-            summary["pool_shift"] = shift(pool_labels, job.tables.labels[split.train], job.tables.task.outputs)
-            shifts = ", ".join(f"{name} {value:+,.4f}" for name, value in summary["pool_shift"].items())
-            log.line(f"used {summary['pool_rows']:,} of the pool's {len(pool_labels):,} rows")
-            log.line(f"the pool's mean prediction minus the training labels' mean: {shifts}")
+            summary |= _report_pool(tables, split, pool_labels, log)
         if is_main:
             with atomic_folder(run.path / split.name) as folder:
                 engine.regressor.save(folder)
@@ -156,7 +157,7 @@ def _prediction_is_long(job: Job, split: Split, trained_tokens: int, seconds: fl
     """Whether predicting would outlast the notice that a pre-empted machine gets. If not, the model's folder is
     written sooner than a checkpoint would be."""
     tokens = job.validation.costs[split.validation].sum() + (job.test.costs.sum() if job.test else 0)
-    return bool(seconds * tokens / (3 * trained_tokens) > 10)
+    return bool(seconds * tokens / (_TRAINING_COST * trained_tokens) > _NOTICE_SECONDS)
 
 
 def _predict(job: Job, engine: Engine, split: Split) -> dict[str, np.ndarray]:
@@ -172,7 +173,17 @@ def _predict(job: Job, engine: Engine, split: Split) -> dict[str, np.ndarray]:
     return predictions
 
 
-def _how(engine: Engine) -> dict[str, Any]:
+def _report_pool(tables: TrainingTables, split: Split, pool_labels: np.ndarray, log: Log) -> dict[str, Any]:
+    """Log how the model used the pool, and return the same for its summary."""
+    used = len(tables.pool_rows(split))
+    shift = pool_shift(pool_labels, tables.labels[split.train], tables.task.outputs)
+    by_target = ", ".join(f"{name} {value:+,.4f}" for name, value in shift.items())
+    log.line(f"used {used:,} of the pool's {len(pool_labels):,} rows")
+    log.line(f"the pool's mean prediction minus the training labels' mean: {by_target}")
+    return {"pool_rows": used, "pool_shift": shift}
+
+
+def _engine_summary(engine: Engine) -> dict[str, Any]:
     compute = engine.compute
     return {
         "precision": compute.precision,

@@ -41,14 +41,15 @@ class Footprint:
     def _trained(self, words: int) -> float:
         """What training adds: a gradient, AdamW's two averages, and the copies that some techniques keep."""
         config, source, train = self._config, self._source, self._config.train
-        each = 4 * (3 + bool(train.ema) + bool(train.awp.rate))
+        per_weight = 4 * (3 + bool(train.ema) + bool(train.awp.rate))
         if self._kind != "none":
-            return (4 + each) * adapter_size(config, source)
+            return (4 + per_weight) * adapter_size(config, source)
         lowest, table = lowest_trained_level(config.model), source.skeleton.get_input_embeddings().weight
         levels = Backbone(source.skeleton, source).levels().items()
         count = sum(weight.numel() for weight, level in levels if level >= lowest and weight is not table)
         rows = 0 if lowest else words * table.shape[1]
-        return (each + 2 * (self._dtype != torch.float32)) * count + (4 + each) * rows
+        half_copy = 0 if self._dtype == torch.float32 else 2
+        return (per_weight + half_copy) * count + (4 + per_weight) * rows
 
     def _keeps_scores(self) -> bool:
         model, config = self._config.model, self._source.config
@@ -71,8 +72,9 @@ class Footprint:
 
     def longest_text(self, card: float, limit: int) -> int:
         """The most tokens up to `limit` that fit `card` bytes, with gradient checkpointing if there is any."""
-        can = self._source.skeleton.supports_gradient_checkpointing
-        return bisect_right(range(1, limit + 1), _USABLE * card, key=lambda length: self.peak(length, length, can))
+        checkpointing = self._source.skeleton.supports_gradient_checkpointing
+        lengths = range(1, limit + 1)
+        return bisect_right(lengths, _USABLE * card, key=lambda length: self.peak(length, length, checkpointing))
 
     def verdict(self, card: float, batch: int, longest: int) -> str | None:
         """How the texts fit a card of `card` bytes, or None if the longest cannot."""

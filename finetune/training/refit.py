@@ -213,9 +213,10 @@ def _student_loss(config: RefitConfig, source: Run, behind: list[Run]) -> Loss:
     own = Loss(**vars(config.loss))
     if own._target_:
         return own
-    theirs = parse(Loss, TASK_DEFAULTS.get(source.task.name, {}).get("loss", {}))
-    for run in [each for each in behind if each.kind == "train" and each.task == source.task][:1]:
-        theirs = parse(Loss, run.config["loss"])
-        _require_trust(config.trust_code, run, loss=theirs._target_)
+    if trained := [each for each in behind if each.kind == "train" and each.task == source.task]:
+        theirs = parse(Loss, trained[0].config["loss"])
+        _require_trust(config.trust_code, trained[0], loss=theirs._target_)
+    else:
+        theirs = parse(Loss, TASK_DEFAULTS.get(source.task.name, {}).get("loss", {}))
     weights = theirs.weights if own.weights is None else own.weights
     return replace(own, _target_=theirs._target_, weights=weights, options=theirs.options | own.options)

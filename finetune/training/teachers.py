@@ -148,7 +148,7 @@ def label_pool(
     return {name: np.mean(each, axis=0) for name, each in labels.items()}
 
 
-def shift(pool: np.ndarray, labels: np.ndarray, targets: list[str]) -> dict[str, float]:
+def pool_shift(pool: np.ndarray, labels: np.ndarray, targets: list[str]) -> dict[str, float]:
     """How far the pool's mean prediction lies above the training labels' mean, in each target's units."""
     return dict(zip(targets, (pool.mean(0) - np.nanmean(labels, 0)).tolist(), strict=True))
 

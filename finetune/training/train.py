@@ -168,5 +168,6 @@ def _collect(run: Run, **extra: Any) -> None:
             with reading(run.path / name / PREDICTIONS):
                 predictions[name] = load_file(run.path / name / PREDICTIONS)
             models[name] = read_json(run.path / name / SUMMARY)
-        seconds, memory = ([each[key] for each in models.values()] for key in ("seconds", "peak_memory"))
-        collect(run, predictions, seconds=sum(seconds), peak_memory=max(memory, default=0), models=models, **extra)
+        seconds = sum(each["seconds"] for each in models.values())
+        memory = max((each["peak_memory"] for each in models.values()), default=0)
+        collect(run, predictions, seconds=seconds, peak_memory=memory, models=models, **extra)

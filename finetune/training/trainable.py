@@ -37,7 +37,9 @@ def choose_trainable(backbone: Backbone, settings: Model, top: int, ids: np.ndar
 def frozen_depth(backbone: Backbone) -> int | None:
     """The highest layer whose output never changes, or None if even the embeddings train."""
     lowest = min((level for each, level in backbone.levels().items() if each.requires_grad), default=None)
-    return backbone.source.depth if lowest is None else lowest - 1 if lowest else None
+    if lowest is None:
+        return backbone.source.depth
+    return lowest - 1 if lowest else None
 
 
 def reinitialise(backbone: Backbone, count: int) -> None:
