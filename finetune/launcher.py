@@ -15,6 +15,9 @@ later_trials: ContextVar[int] = ContextVar("later_trials", default=0)
 They reuse whatever this one compiles. It is 0 outside a sweep.
 """
 
+# A launcher passes on the signal that the terminal has just sent, so only a Ctrl-C this much later means "now".
+_ECHO_SECONDS = 3
+
 
 def rank() -> int:
     return int(os.environ.get("RANK", "0"))
@@ -68,8 +71,7 @@ def deferred_stop(marker: Path | None = None) -> Iterator[Callable[[], bool]]:
     asked: list[float] = []
 
     def handle(number: int) -> None:
-        # A launcher passes on the signal that the terminal has just sent, so only a later one means "now".
-        if asked and time.monotonic() - asked[0] > 3 and number == signal.SIGINT:
+        if asked and time.monotonic() - asked[0] > _ECHO_SECONDS and number == signal.SIGINT:
             raise KeyboardInterrupt
         asked.append(time.monotonic())
 

@@ -85,7 +85,7 @@ def _make_lean(backbone: PackedBackbone, compute: Compute, start: int) -> LeanLa
 
 
 def multiplies_in_fp8(compute: Compute) -> bool:
-    """From Ada on."""
+    """Whether the card has 8-bit matrix products, as NVIDIA's do from Ada on."""
     return compute.on_gpu and torch.cuda.get_device_capability(compute.device) >= (8, 9)
 
 
@@ -228,7 +228,7 @@ def run_sample(
     positions = torch.cat([torch.arange(length, device=device) for length in lengths])
     trained = [each for each in backbone.parameters() if each.requires_grad and training]
     with ExitStack() as undo:
-        undo.callback(lambda: [each.grad.zero_() for each in trained if each.grad is not None])
+        undo.callback(_zero_gradients, trained)
         undo.enter_context(_adapters_at_work(backbone))
         if not dropout:
             undo.enter_context(_without_dropout(backbone))
@@ -243,6 +243,13 @@ def run_sample(
         # Some rows of each tell as much as all, and take no memory to speak of.
         gradients = [each.grad[::16].clone() for each in trained if each.grad is not None and each.dim() > 1]
         return [*(each.detach().clone() for each in states), *gradients]
+
+
+def _zero_gradients(parameters: Sequence[Tensor]) -> None:
+    """In place, since they may be views of the optimizer's flat gradient."""
+    for each in parameters:
+        if each.grad is not None:
+            each.grad.zero_()
 
 
 def worst_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

@@ -12,6 +12,7 @@ _SHARE_OF_MEMORY = 0.3
 
 
 def fits(batcher: Batcher, width: int, compute: Compute) -> bool:
+    """Whether there is room for every token's states, in float32."""
     free = torch.cuda.mem_get_info(compute.device)[0] if compute.on_gpu else psutil.virtual_memory().available
     return bool(4 * width * batcher.costs.sum() <= _SHARE_OF_MEMORY * free)
 
@@ -29,5 +30,6 @@ class StoredStates:
                 self._states[ranges(self._starts[rows], batcher.costs[rows])] = states.float()
 
     def of(self, batch: PackedBatch) -> Stored:
+        """The states of `batch`'s tokens: `[tokens, width]`."""
         pieces = [self._states[self._starts[row] : self._starts[row + 1]] for row in batch.rows]
         return Stored(self.layer, torch.cat(pieces))

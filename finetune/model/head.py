@@ -45,7 +45,7 @@ class Head(TargetScaling):
         chooses: bool = False,
         family: Any = None,
     ) -> None:
-        """`family` is the backbone's transformers config."""
+        """`family` is the backbone's transformers config. With `chooses`, the outputs are the logits of classes."""
         super().__init__(outputs, chooses)
         self.layers = resolve_layers(pooling.layers, depth, "pooling.layers")
         if pooling.mix == "learned" and len(self.layers) == 1:
@@ -85,15 +85,16 @@ class Head(TargetScaling):
             assert batch.features is not None, "The Batcher was not given the features."
             standard = ((batch.features - self.feature_mean) * self.feature_gain).nan_to_num().float()
             extra = self.features(standard) * FEATURE_VOLUME
-            inputs = torch.cat(
-                [pooled, extra if pooled.ndim == 2 else extra[:, None].expand(*pooled.shape[:2], -1)], -1
-            )
+            if pooled.ndim == 3:  # A vector for each target, and each gets the features.
+                extra = extra[:, None].expand(*pooled.shape[:2], -1)
+            inputs = torch.cat([pooled, extra], -1)
         bias = self.target_start if self.output.bias is None else self.output.bias + self.target_start
         if pooled.ndim == 2:
             return functional.linear(inputs, self.output.weight, bias), pooled
         return (inputs * self.output.weight).sum(-1) + bias, pooled.flatten(1)
 
     def _combine(self, states: list[Tensor], keep: Tensor | None) -> Tensor:
+        """The tokens at `keep`, in float32: [tokens, width], or [tokens, layers * width] if layers are not mixed."""
         hidden = states[0] if self._top_only else torch.stack(states, dim=1)
         hidden = (hidden if keep is None else hidden.index_select(0, keep)).float()
         if self._top_only:

@@ -33,7 +33,7 @@ class SmoothL1(nn.Module):
 
     def __init__(self, beta: float = 1.0) -> None:
         super().__init__()
-        self.beta = _number("beta", beta, "Give a number above 0, or use loss=l1.")
+        self.beta = _positive("beta", beta, "Give a number above 0, or use loss=l1.")
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return functional.smooth_l1_loss(outputs, labels, reduction="none", beta=self.beta)
@@ -61,7 +61,7 @@ class Huber(nn.Module):
 
     def __init__(self, delta: float = 1.0) -> None:
         super().__init__()
-        self.delta = _number("delta", delta, "Give a number above 0, or use loss=l1.")
+        self.delta = _positive("delta", delta, "Give a number above 0, or use loss=l1.")
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return functional.huber_loss(outputs, labels, reduction="none", delta=self.delta)
@@ -74,12 +74,13 @@ class Pearson(nn.Module):
 
     def __init__(self, mse: float = 0.1) -> None:
         super().__init__()
-        self.mse = _number("mse", mse, "Give a number above 0, or predictions would be in no units.")
+        self.mse = _positive("mse", mse, "Give a number above 0, or predictions would be in no units.")
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return torch.stack([torch.ones_like(labels), labels, outputs, labels**2, outputs**2, labels * outputs], -1)
 
     def finish(self, means: Tensor) -> Tensor:
+        # The weighted means of the labels x, the outputs y and their products, each [targets].
         x, y, xx, yy, xy = (means[:, 1:] / means[:, :1].clamp_min(1e-12)).unbind(-1)
         # A new head's outputs hardly differ, and a step's labels may not at all. The floor keeps the slope bounded.
         spread = ((xx - x * x + 1e-3) * (yy - y * y + 1e-3)).sqrt()
@@ -94,7 +95,7 @@ class Ordinal(nn.Module):
 
     def __init__(self, sharpness: float = 2.5) -> None:
         super().__init__()
-        self.sharpness = _number("sharpness", sharpness, "Give a number above 0.")
+        self.sharpness = _positive("sharpness", sharpness, "Give a number above 0.")
 
     def prepare(self, labels: Tensor) -> None:
         levels = [np.unique(column[~np.isnan(column)]) for column in labels.cpu().numpy().T]
@@ -139,13 +140,13 @@ class Margin(nn.Module):
 
     def __init__(self, margin: float = 1.0) -> None:
         super().__init__()
-        self.margin = _number("margin", margin, "Give a number above 0.")
+        self.margin = _positive("margin", margin, "Give a number above 0.")
 
     def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return labels * (self.margin - outputs).relu() + (1 - labels) * (self.margin + outputs).relu()
 
 
-def _number(key: str, value: float, fix: str) -> float:
+def _positive(key: str, value: float, fix: str) -> float:
     if type(value) not in (int, float) or not 0 < value < float("inf"):
         raise UserError(f"loss.{key} is {value!r}. {fix}")
     return float(value)

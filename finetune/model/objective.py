@@ -41,11 +41,10 @@ class Objective(nn.Module):
         # Whether a step of several passes must add up `errors` over all of them first.
         self.needs_errors = hasattr(self.loss, "finish")
         self.error_shape = (len(targets), *([self.loss.terms] if hasattr(self.loss, "terms") else []))
-        self._share = loss.arcface.share
-        self._target_weights = target_weights(loss.weights, getattr(task, "classes", None) or targets) * (
-            1 - self._share
-        )
-        self.arcface = ArcFaceLoss(loss.arcface, pooled_width, classes or loss.arcface.classes) if self._share else None
+        self._arcface_share = share = loss.arcface.share
+        weighted_names = getattr(task, "classes", None) or targets
+        self._target_weights = target_weights(loss.weights, weighted_names) * (1 - share)
+        self.arcface = ArcFaceLoss(loss.arcface, pooled_width, classes or loss.arcface.classes) if share else None
 
     def prepare(
         self,
@@ -91,7 +90,10 @@ class Objective(nn.Module):
     def forward(
         self, outputs: Tensor, pooled: Tensor, batch: PackedBatch, totals: Totals, errors: Tensor | None = None
     ) -> Tensor:
-        """This pass's share of the step's loss. `errors` is the whole step's, or None if the pass is the whole step."""
+        """This pass's share of the step's loss, from `outputs` [rows, targets] and `pooled` [rows, pooled_width].
+
+        `errors` is the whole step's, or None if the pass is the whole step.
+        """
         with torch.autocast(outputs.device.type, enabled=False):
             own = self.errors(outputs, batch)
             if self.needs_errors:
@@ -101,7 +103,7 @@ class Objective(nn.Module):
             if self.arcface is not None:
                 texts = self.arcface(pooled, self._classes.index_select(0, batch.row_index))
                 weighted = texts.dot(self._class_weights.index_select(0, batch.row_index))
-                loss = loss.add(weighted, alpha=self._share / max(totals.classes, 1))
+                loss = loss.add(weighted, alpha=self._arcface_share / max(totals.classes, 1))
         return loss
 
     def _batch_level_share(self, own: Tensor, batch: PackedBatch, totals: Totals, errors: Tensor | None) -> Tensor:

@@ -137,7 +137,10 @@ def _reduce(values: Tensor, segments: Segments, scorer: nn.Module | None) -> Ten
 
 
 def _read_in_order(lstm: nn.LSTM, values: Tensor, segments: Segments) -> Tensor:
-    """The LSTM's state at each item. Short segments are padded at the end, which no earlier state can see."""
+    """The LSTM's state at each item: `[items, width]` to `[items, hidden]`.
+
+    Short segments are padded at the end, which no earlier state can see.
+    """
     steps = torch.arange(segments.longest, device=values.device)[:, None]
     grid = segments.starts + steps.minimum(segments.sizes - 1)
     states, _ = lstm(values.index_select(0, grid.flatten()).unflatten(0, grid.shape))

@@ -26,15 +26,15 @@ HEAD = "head.safetensors"
 
 
 def new_head(config: TrainConfig, source: BackboneSource, outputs: int, trust_code: bool = True) -> Head:
-    sizes = {"outputs": outputs, "features": config.data.feature_count}
     return Head(
         config.pooling,
         width=source.width,
         depth=source.depth,
+        outputs=outputs,
+        features=config.data.feature_count,
         trust_code=trust_code,
         chooses=config.task == "classes",
         family=source.config,
-        **sizes,
     )
 
 
@@ -85,7 +85,8 @@ class Regressor(nn.Module):
     def predict(self, batch: PackedBatch, stored: Stored | None = None) -> Tensor:
         """`[rows, outputs]`, in the targets' own units. For a comparison's lone texts, their scores."""
         outputs = self(batch, stored)[0]
-        return outputs.double() if self._compares and batch.texts.count == len(outputs) else self.head.to_units(outputs)
+        lone_texts = self._compares and batch.texts.count == len(outputs)
+        return outputs.double() if lone_texts else self.head.to_units(outputs)
 
     def save(self, folder: Path) -> None:
         model, tokenizer = self.backbone.model, self.backbone.source.tokenizer
@@ -135,6 +136,7 @@ class UsedRows(nn.Module):
         self.rows = nn.Parameter(table.weight[self.used])
 
     def forward(self, ids: Tensor) -> Tensor:
+        """`ids` of any shape, to `[..., width]`. `slots` has each id's place in `rows`, or -1 if it is frozen."""
         slot = self.slots[ids]
         trained = functional.embedding(slot.clamp(min=0), self.rows)
         if (scale := getattr(self.table, "embed_scale", None)) is not None:

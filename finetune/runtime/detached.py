@@ -24,11 +24,11 @@ def under_hasty_launcher() -> bool:
 def run_detached(work: Callable[[], int]) -> int:
     """The exit status of `work`, which both processes return. Call it before any thread or CUDA has started."""
     ours, theirs = socket.socketpair()
-    if parent := os.fork():
+    if child := os.fork():
         theirs.close()
-        os.waitpid(parent, 0)
+        os.waitpid(child, 0)
         return _stand_in(ours)
-    if os.fork():  # The worker's parent ends at once, which takes the worker out of the launcher's tree.
+    if os.fork():  # The child ends at once, which takes its own child, the worker, out of the launcher's tree.
         os._exit(0)
     ours.close()
     theirs.sendall(b"%d\n" % os.getpid())

@@ -108,7 +108,10 @@ class Processes:
         self.wait()
 
     def any(self, first: bool = False, second: bool = False, failure: str | None = None) -> tuple[bool, bool]:
-        """Whether any process set each flag. It does not wait for the GPU."""
+        """Whether any process set each flag. It does not wait for the GPU.
+
+        A process that has failed passes its message as `failure`, which the others then raise.
+        """
         if self.count == 1:
             return first, second
         import torch

@@ -19,15 +19,12 @@ from finetune.model.backbones.source import BackboneSource
 def _project(attention: Any, hidden: Tensor, table: Tensor) -> tuple[Tensor, ...]:
     """Query, key, value, position keys and position queries, each `[tokens or rows, heads, size]`."""
     heads = (attention.num_attention_heads, -1)
-    if hasattr(attention, "in_proj"):
+    if hasattr(attention, "in_proj"):  # DeBERTa v1.
         query, key, value = attention.in_proj(hidden).unflatten(1, heads).chunk(3, 2)
         query, value = query + attention.q_bias.view(heads), value + attention.v_bias.view(heads)
-        return (
-            query,
-            key,
-            value,
-            *(each(table).unflatten(1, heads) for each in (attention.pos_proj, attention.pos_q_proj)),
-        )
+        pos_key = attention.pos_proj(table).unflatten(1, heads)
+        pos_query = attention.pos_q_proj(table).unflatten(1, heads)
+        return query, key, value, pos_key, pos_query
     if attention.share_att_key:
         # One product for tokens and table together: the table's own would be too small to fill a GPU.
         both, sizes = torch.cat(in_compute_precision(hidden, table)), [hidden.shape[0], table.shape[0]]

@@ -88,7 +88,7 @@ class WeightTypes(NamedTuple):
         """transformers builds a model with empty weights, then reads each in the dtype of the empty one."""
 
         def retype(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-            if parameter.is_meta and parameter.dtype == torch.float32 != self.of(module):
+            if parameter.is_meta and parameter.dtype == torch.float32 and self.of(module) != torch.float32:
                 return nn.Parameter(parameter.to(self.of(module)))
             return None
 
@@ -156,7 +156,8 @@ def _matches_stock(backbone: PackedBackbone, compute: Compute) -> bool:
     """Compare two packed texts with transformers' own forward pass. On a match the backbone stays taken over."""
     model, device, length = backbone.model, compute.device, 6
     ids = (torch.arange(2 * length, device=device) * 7 + 5) % model.config.vocab_size
-    ids = ids + (ids == (getattr(model.config, "pad_token_id", None) or 0))
+    pad_id = getattr(model.config, "pad_token_id", None) or 0
+    ids = ids + (ids == pad_id)  # RoBERTa would give a padding token no position of its own.
     positions = torch.arange(length, device=device).repeat(2)
     stock_attention = model.config._attn_implementation
     # Stock DeBERTa v1 cannot run under autocast, so half-precision layers get a cast on each side instead.

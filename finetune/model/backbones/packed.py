@@ -111,7 +111,7 @@ class PackedBackbone(Backbone):
     def stack(
         self, hidden: Tensor, positions: Tensor, sequences: Sequences, start: int, layers: Sequence[int]
     ) -> list[Tensor]:
-        """From the output of layer `start` to those of `layers`."""
+        """From the output of layer `start` to those of `layers`, `[tokens, width]` each. `positions`: `[tokens]`."""
         hidden = hidden.to(self.stream)  # Rotary angles take this type too.
         states = {start: hidden}
         shared = self.shared(hidden, positions)
@@ -178,9 +178,9 @@ class Rotary(PackedBackbone):
     """ModernBERT and the decoders: rotary positions, and a norm after the top layer."""
 
     def embed(self, ids: Tensor, positions: Tensor, types: Tensor) -> Tensor:
-        return (
-            self.model.embeddings(input_ids=ids) if hasattr(self.model, "embeddings") else self.model.embed_tokens(ids)
-        )
+        if hasattr(self.model, "embeddings"):  # ModernBERT.
+            return self.model.embeddings(input_ids=ids)
+        return self.model.embed_tokens(ids)
 
     def shared(self, hidden: Tensor, positions: Tensor) -> list[Any]:
         config, rotate = self.source.config, self.model.rotary_emb

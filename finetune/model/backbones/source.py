@@ -189,7 +189,9 @@ class BackboneSource:
 
         kind = self.config.model_type
         causal = kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        causal |= kind.endswith("_text") and kind[:-5] in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        causal |= (
+            kind.endswith("_text") and kind.removesuffix("_text") in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        )
         both_ways = getattr(self.config, "use_bidirectional_attention", False) in (True, "all")
         return causal and kind != "xlnet" and not both_ways
 
