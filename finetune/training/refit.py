@@ -20,6 +20,7 @@ from finetune.runs.identity import flatten, pin_files
 from finetune.runs.inheritance import Predecessor
 from finetune.runs.run import Run
 from finetune.tables.copies import fingerprint
+from finetune.tables.sources import source_name
 from finetune.training.teachers import load_pool
 from finetune.training.train import train
 
@@ -119,7 +120,7 @@ def _with_its_pool(made: TrainConfig, config: RefitConfig, trained: Run) -> Trai
     except UserError as error:
         raise UserError(f"{error} {fix}") from None
     if found != trained.manifest["made_from"]["pool rows"]:
-        raise UserError(f"The pool has other rows than it had. {fix}")
+        raise UserError(f"{source_name(made.pseudo.pool)} has other rows than the pool had. {fix}")
     return made
 
 
