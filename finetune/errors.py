@@ -10,6 +10,14 @@ class UserError(Exception):
     """A mistake in the input or settings. The command line prints its message with no traceback."""
 
 
+class GpuFull(UserError):
+    """A model, or one text, does not fit in what is left of a GPU's memory."""
+
+
+class NoRows(UserError):
+    """A table has a header and nothing more."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or lists the names when none is near."""
     names = list(known)

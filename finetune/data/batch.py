@@ -168,12 +168,17 @@ class Batcher:
         """How much of the table's tokens lies in prefixes that another text has too."""
         return float(self._by_prefix(np.arange(len(self.costs)))[1].sum() / max(1, self.costs.sum()))
 
+    @property
+    def texts_per_row(self) -> int:
+        """Two where a row is a pair."""
+        return len(self.encoded) // len(self.costs)
+
     def repeats(self) -> np.ndarray:
         """[rows]: whether a row was cut to the very input of the row before it, as the versions in `explain` are."""
         encoded, found = self.encoded, np.zeros(len(self.costs), bool)
         if not encoded.lost.any():
             return found
-        texts = len(encoded) // len(self.costs)
+        texts = self.texts_per_row
         lengths, edges = self._lengths.reshape(-1, texts), encoded.offsets[::texts]
         alike = encoded.cut.reshape(-1, texts)[1:].any(1) & (lengths[1:] == lengths[:-1]).all(1)
         for row in np.flatnonzero(alike).tolist():

@@ -18,7 +18,7 @@ FILE = "model.onnx"
 _OPSET = 17
 
 
-def require_libraries(*names: str) -> None:
+def require_onnx(*names: str) -> None:
     if not all(map(find_spec, names)):
         raise UserError(f"format=onnx needs {' and '.join(names)}. Install with: pip install 'finetune[onnx]'")
 

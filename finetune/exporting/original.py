@@ -42,8 +42,10 @@ class Drift:
     typical_share: float
 
     def within(self, lossy: bool) -> bool:
+        if not lossy:
+            return self.largest_share <= 1e-3
         # Noise of 4% of the spread costs under 0.1% of a correlation.
-        return self.typical_share <= 0.04 and self.largest_share <= 0.25 if lossy else self.largest_share <= 1e-3
+        return self.typical_share <= 0.04 and self.largest_share <= 0.25
 
     def __str__(self) -> str:
         return (
@@ -62,7 +64,7 @@ class Original:
         require_whole(self.trained, [self.name])
         self.config, self.folder = parse(TrainConfig, self.trained.config), self.trained.path / self.name
         self.source = stored_source(self.folder, next(iter(self.trained.bases()), ""))
-        self._compares = run.task.name == "comparisons"
+        self._compares = run.task.compares
         self.outputs: list[str] = ["score"] if self._compares else run.task.names
         self.thresholds = run.thresholds() if run.task.gives_grades else run.metrics.get("thresholds")
         if self.config.data.swap:
@@ -124,7 +126,8 @@ class Original:
         """Whether so few texts are cut otherwise that the run's held-out errors stand for the export's."""
         if self.length == self.run_length:
             return True
-        return self.source.encode(self.rows, self.data, min(self.length, self.run_length)).cut.mean() <= _MOST_CUT
+        encoded = self.source.encode(self.rows, self.data, min(self.length, self.run_length))
+        return float(encoded.cut.mean()) <= _MOST_CUT
 
     @cached_property
     def _compute(self) -> Compute:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import expit
 
 from finetune.config.export import ExportConfig
 from finetune.config.parse import to_dict
@@ -59,6 +60,10 @@ def write_records(original: Original, folder: Path, settings: ExportConfig, inpu
     original.evidence.save(records, intervals=original.reads_as_the_run)
 
 
+def has_own_code(folder: Path) -> bool:
+    return (folder / "modeling_scorer.py").exists()
+
+
 def open_tokenizer(folder: Path, config: Any = None) -> Any:
     """As `AutoTokenizer` opens it for a model with `config`, or else just as tokenizer.json stands."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -72,8 +77,7 @@ def open_model(folder: Path, device: torch.device | str = "cpu") -> tuple[Any, C
     """A transformers export's config, and its scores as a function. None of the folder's own code is run."""
     from transformers import AutoModelForSequenceClassification
 
-    own_code = (folder / "modeling_scorer.py").exists()
-    loader = ScorerForSequenceClassification if own_code else AutoModelForSequenceClassification
+    loader = ScorerForSequenceClassification if has_own_code(folder) else AutoModelForSequenceClassification
     model = loader.from_pretrained(folder, trust_remote_code=False).to(device)
     step, _ = PIPELINE_STEPS[model.config.problem_type]
 
@@ -89,7 +93,7 @@ class ShippedPredictor(Predictor):
     def __init__(self, run: Run, options: PredictOptions) -> None:
         self._run, self._options = run, options
         if run.kind == "onnx":
-            onnx_graph.require_libraries("onnxruntime")
+            onnx_graph.require_onnx("onnxruntime")
 
     @cached_property
     @loading()
@@ -121,7 +125,7 @@ class ShippedPredictor(Predictor):
             for block in np.split(order, range(_BLOCK_ROWS, len(order), _BLOCK_ROWS))
         ]
         blank = first(np.concatenate([~each["attention_mask"].any(1) for each in blocks]))
-        if blank is not None and run.kind != "onnx" and not (run.path / "modeling_scorer.py").exists():
+        if blank is not None and run.kind != "onnx" and not has_own_code(run.path):
             raise UserError(
                 f"The row with id {quoted(str(inputs.iloc[order[blank], 0]))} has no tokens, and the stock "
                 f"class of {run} cannot score an empty text. Leave that row out, or use the run or a bundle."
@@ -129,6 +133,7 @@ class ShippedPredictor(Predictor):
 
         def scores() -> np.ndarray:
             found = np.concatenate([scores_of(model, each) for each in blocks]).astype(float)[order.argsort()]
-            return found if len(found) == len(rows) else np.exp(-np.logaddexp(0, found[1::2] - found[::2]))
+            # A comparison's two texts were scored apart.
+            return found if len(found) == len(rows) else expit(found[::2] - found[1::2])
 
         return lambda: self._options.residents.use(scores)

@@ -18,7 +18,7 @@ from finetune.exporting.card import Card
 from finetune.exporting.conversion import save_model, scorer_model, transformers_model
 from finetune.exporting.int8 import Quantiser
 from finetune.exporting.original import BUNDLE, Drift, Original, scores_of
-from finetune.exporting.shipped import open_model, open_tokenizer, write_records
+from finetune.exporting.shipped import has_own_code, open_model, open_tokenizer, write_records
 from finetune.exporting.standalone_tokenizer import StandaloneTokenizer
 from finetune.model.backbones.source import quiet_transformers
 from finetune.runs.lineage import write_sample
@@ -33,7 +33,7 @@ _AIMS = (0.03, 0.015, 0.007)
 def write_standard(run: Run, folder: Path, out: Path, settings: ExportConfig) -> str:
     """Fill `folder`, which is to become `out`. Returns the lines that use it."""
     if settings.format == "onnx":
-        onnx_graph.require_libraries("onnx", "onnxruntime")
+        onnx_graph.require_onnx("onnx", "onnxruntime")
     original = Original(run, settings)
     with quiet_transformers():
         tokens = StandaloneTokenizer(original, settings.filled)
@@ -83,7 +83,7 @@ class _Writer:
             config, predict = open_model(self.folder)
             tokenizer = open_tokenizer(self.folder, config)
             self._check_tokenizer(tokenizer)
-            self.card.own_code = (self.folder / "modeling_scorer.py").exists()
+            self.card.own_code = has_own_code(self.folder)
             self.card.problem_type = config.problem_type
             drift = self._drift(predict, tokenizer)
         part = "adapter" if (self.original.folder / "adapter").is_dir() else "backbone"

@@ -22,7 +22,7 @@ from finetune.config.data import listed
 from finetune.config.outputs import PredictConfig
 from finetune.config.parse import to_dict
 from finetune.console import say
-from finetune.errors import UserError, is_path
+from finetune.errors import NoRows, UserError, is_path
 from finetune.inference.output_file import OutputFile
 from finetune.inference.overlap import overlap
 from finetune.inference.pace import Pace, size_of
@@ -189,9 +189,10 @@ class _Worker:
             shard.begin()
             for chunk in takewhile(lambda _: not shard.error, self._stages.read(shard.source)):
                 yield shard, chunk
+        except NoRows:
+            pass
         except Exception as error:  # A damaged file can make its library fail in any way.
-            if str(error) != f"{shard.source} has no rows of data.":
-                shard.fail(error)
+            shard.fail(error)
         yield shard, None
 
     def _score(self, item: Item) -> Item:

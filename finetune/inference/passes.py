@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.data.batch import Batcher, PackedBatch
-from finetune.errors import UserError
+from finetune.errors import GpuFull
 from finetune.launcher import process_count
 from finetune.model.backbones.source import BackboneSource
 from finetune.runtime.device import Compute, default_device
@@ -40,7 +40,7 @@ def run_passes(
                 held.append(function(batcher.batch(part, compute.device)))
             except torch.OutOfMemoryError:
                 if len(part) == 1:
-                    raise UserError(
+                    raise GpuFull(
                         f"One text of {batcher.costs[part[0]]:,} tokens does not fit in the GPU's memory. "
                         "Lower the maximum length, or free the GPU."
                     ) from None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import psutil
 
 from finetune.console import say
-from finetune.errors import UserError
+from finetune.errors import GpuFull, UserError
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +33,8 @@ class LoadError(UserError):
 def loading() -> Iterator[None]:
     try:
         yield
+    except LoadError:
+        raise
     except UserError as error:
         raise LoadError(str(error)) from error
 
@@ -53,7 +55,8 @@ class Residents:
             try:
                 return work()
             except UserError as error:
-                if not (self.several and len(self._held) > 1 and "GPU" in str(error) and "memory" in str(error)):
+                cause = error.__cause__ if isinstance(error, LoadError) else error
+                if not (self.several and len(self._held) > 1 and isinstance(cause, GpuFull)):
                     raise
             self.several = False
             for key in list(self._held):

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 import pandas as pd
@@ -148,11 +149,11 @@ def _goes_on(text: str, end: re.Match[str]) -> bool:
 
 def _cuts(texts: Sequence[str], sentences: np.ndarray) -> np.ndarray:
     """[sentences, 2]: what goes with each, for one column. Of the spaces on its two sides, a paragraph's end stays."""
-    found, places = [], sentences[:, [0, 2, 3]].tolist()
-    for before, (row, start, end), after in zip([None, *places], places, [*places[1:], None], strict=False):
-        left = before[2] if before and before[0] == row else start
-        right = after[1] if after and after[0] == row else end
-        opens, closes = not before or before[0] != row, not after or after[0] != row
-        keeps_right = closes or (not opens and texts[row].count("\n", end, right) > texts[row].count("\n", left, start))
-        found.append((left, end) if keeps_right else (start, right))
+    found = []
+    for row, own in groupby(sentences[:, [0, 2, 3]].tolist(), itemgetter(0)):
+        text, (_, starts, ends) = texts[row], zip(*own, strict=True)
+        lefts, rights = (starts[0], *ends[:-1]), (*starts[1:], ends[-1])
+        for left, start, end, right in zip(lefts, starts, ends, rights, strict=True):
+            ends_paragraph = start > starts[0] and text.count("\n", end, right) > text.count("\n", left, start)
+            found.append((left, end) if end == ends[-1] or ends_paragraph else (start, right))
     return np.array(found, int).reshape(-1, 2)

@@ -133,7 +133,7 @@ def target_weights(weights: Sequence[float] | dict[str, float] | None, targets: 
     if isinstance(weights, dict):
         for name in weights:
             if name not in targets:
-                raise UserError(f'loss.weights: "{name}" is not one of data.targets. {suggest(name, targets)}')
+                raise UserError(f'loss.weights: "{name}" is not a target or a class. {suggest(name, targets)}')
         weights = [weights.get(name, 1.0) for name in targets]
     values = np.ones(len(targets)) if weights is None else np.array(weights, dtype=np.float64)
     if len(values) != len(targets):

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from finetune.config.data import Data, evened, listed
 from finetune.config.rules import check_roles
 from finetune.console import say
-from finetune.errors import UserError
+from finetune.errors import NoRows, UserError
 from finetune.tables.cells import Piece, first, frame_of, is_blank, is_text, pandas_strings, quoted
 from finetune.tables.header import MissingColumn, Wanted, plain_name
 from finetune.tables.numeric import Numbers
@@ -137,7 +137,7 @@ class _Reader:
                 yield piece, frame_of({name: _for_pandas(cells) for name, cells in columns.items()})
             totals.check()
             if count == start and not (self.labels == "none" and isinstance(each, pd.DataFrame)):
-                raise UserError(f"{source_name(each)} has no rows of data.")
+                raise NoRows(f"{source_name(each)} has no rows of data.")
             if not has_text:
                 empty = f'{source_name(each)}: "{self.texts[0]}" is empty in every row.'
                 if self.labels == "required":

@@ -119,7 +119,7 @@ class Engine:
         graphable = graphable and not (self.gradients.checkpointing and self._has_dropout)
         if isinstance(backbone, PackedBackbone) and backbone.fused and graphable:
             # A graph's buffers are fixed, so they must hold any pass: its tokens, sequences and longest sequence.
-            texts = settings.batch_size * len(self.batcher.encoded) // len(costs)  # A row may be a pair.
+            texts = settings.batch_size * self.batcher.texts_per_row
             fullest = int(np.sort(costs)[-settings.batch_size :].sum())
             longest = min(int(costs.max()), self.source.position_limit or int(costs.max()))
             tokens = min(fullest, max(self.gradients.budget, int(costs.max())))

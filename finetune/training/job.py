@@ -96,7 +96,7 @@ class Job:
 
     def table_texts(self, batcher: Batcher) -> int:
         """How many of `batcher`'s texts are the training table's. They come first, and a row may be a pair."""
-        return len(self.tables.rows) * len(batcher.encoded) // len(batcher.costs)
+        return len(self.tables.rows) * batcher.texts_per_row
 
     def describe(self) -> None:
         tables, config = self.tables, self.config

@@ -51,13 +51,13 @@ class Evidence:
 
     def save(self, folder: Path, *, intervals: bool = True) -> None:
         """All that there is. None of it holds a text, an id or a label."""
-        for get in [
-            lambda: self.novelty,
-            lambda: self.training_texts.anonymous(),
-            *[lambda: self.intervals] * intervals,
-        ]:
+        with suppress(NoEvidence):
+            pack(self.training_texts.anonymous(), folder)
+        with suppress(NoEvidence):
+            pack(self.novelty, folder)
+        if intervals:
             with suppress(NoEvidence):
-                pack(get(), folder)
+                pack(self.intervals, folder)
 
     def _get(self, kind: type[T], use: str, compute: Callable[[], T], lack: str = "") -> T:
         """`lack` is why an export may never have had it."""

@@ -174,7 +174,7 @@ def test_target_weights_have_a_mean_of_one():
     ("settings", "message"),
     [
         ({"weights": [1, 2]}, "2 values for 3 targets"),
-        ({"weights": {"d": 1}}, "not one of data.targets"),
+        ({"weights": {"d": 1}}, "not a target or a class"),
         ({"weights": [0, 0, 0]}, "above 0"),
         ({"weights": [1, -1, 1]}, "0 or more"),
         ({"beta": 1}, "not an option of MSE"),

@@ -79,7 +79,10 @@ def test_a_teacher_s_rows_count_as_trained_on_even_once_it_is_gone(probe, shared
 
 
 def test_rows_behind_a_starting_point_count_whatever_its_columns_and_format(shared, capsys):
-    quick, own = shared | {"cv.folds": 0, "train.epochs": 1, "train.max_length": 32}, tiny.table(8, seed=5)
+    quick, own = (
+        shared | {"cv.folds": 0, "train.epochs": 1, "train.max_length": 32, "pooling": "stock"},
+        tiny.table(8, seed=5),
+    )
     rows = pd.concat([TRAIN[:20], NEW[:6]])
 
     def left_out(text, **start):

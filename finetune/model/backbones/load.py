@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from finetune.console import say
 from finetune.data.batch import PackedBatch
-from finetune.errors import UserError
+from finetune.errors import GpuFull, UserError
 from finetune.model.adapters import adaptable_layers, four_bit_options, hold_embeddings_in
 from finetune.model.attention.sequences import Sequences
 from finetune.model.backbones.deberta import Deberta
@@ -59,7 +59,7 @@ def load_backbone(
         pass  # The weights that were read are freed only once the exception is gone.
     gc.collect()
     torch.cuda.empty_cache()
-    raise UserError(
+    raise GpuFull(
         f"The GPU ran out of memory while loading {source.name}. Close other programs that use it, or choose a larger "
         f"card{'' if adapter == 'qlora' else ', adapter=qlora'} or a smaller backbone. To see what fits a card of "
         "24 GB, add dry_run=true train.card_gb=24 to `finetune train`."
