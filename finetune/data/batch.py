@@ -218,7 +218,8 @@ class Batcher:
             read, lengths, keep = self._windows.lay_out(starts, sizes)
         if self._part is not None or self._unit:
             chosen, sizes = self._choose(pooled, sizes)
-            pooled, keep = pooled[chosen], chosen if keep is None else keep[chosen]
+            pooled = pooled[chosen]
+            keep = chosen if keep is None else keep[chosen]
 
         bounds = np.zeros(len(lengths) + 1, dtype=np.int32)
         bounds[1:] = lengths.cumsum()
@@ -297,12 +298,9 @@ class PairBatcher(Batcher):
         return super()._by_prefix(2 * rows)
 
     def batch(self, rows: np.ndarray, device: torch.device | str) -> PackedBatch:
-        batch = super().batch(_both(rows), device)
+        texts = (2 * np.asarray(rows)[:, None] + np.arange(2)).ravel()
+        batch = super().batch(texts, device)
         return replace(batch, rows=batch.rows[::2] // 2, row_index=batch.row_index[::2] // 2)
-
-
-def _both(rows: np.ndarray) -> np.ndarray:
-    return (2 * np.asarray(rows)[:, None] + np.arange(2)).ravel()
 
 
 def upload(arrays: Mapping[str, np.ndarray], device: torch.device | str) -> dict[str, Tensor]:

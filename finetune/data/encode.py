@@ -60,7 +60,8 @@ class Encoded:
 
 def encode(rows: pd.DataFrame, data: Data, tokenizer: Any, max_length: int, *, arrays: Collection[str] = ()) -> Encoded:
     """Tokenise each part, cut the parts to `max_length` in all, and join them as the tokenizer joins a pair."""
-    parts, reader, wanted = input_parts(data), reader_for(tokenizer), sorted(set(arrays) - {"part", "type"})
+    parts, reader = input_parts(data), reader_for(tokenizer)
+    wanted = sorted(set(arrays) - {"part", "type"})  # Those two are always there.
     names = tuple(part.name for part in parts)
     frame = reader.single if len(parts) == 1 else reader.pair
     joiner = _Joiner(frame, len(parts), 1 + sum(len(FIELDS[name]) for name in wanted), reader.stand_in)
@@ -98,7 +99,9 @@ def share_room(totals: Sequence[int], room: int, order: Sequence[int]) -> list[i
 
 def kept_at_start(count: int, cut: Cut) -> int:
     """How many of the `count` tokens that a part keeps are its first. The rest are its last."""
-    return count if cut == "start" else 0 if cut == "end" else (count + 1) // 2
+    if cut == "both":
+        return (count + 1) // 2
+    return count if cut == "start" else 0
 
 
 def _chunks(rows: pd.DataFrame, parts: Sequence[Part]) -> Iterator[list[list[Cells]]]:
@@ -143,11 +146,12 @@ class _Joiner:
             kept = share_room(totals, room, order)
             tables.append(self._gaps[0])
             for passage, count, gap in zip(passages, kept, self._gaps[1:], strict=True):
-                tables.append(passage.table[:, : (first := kept_at_start(count, cut))])
+                first = kept_at_start(count, cut)
+                tables.append(passage.table[:, :first])
                 if first < count:
                     tables.append(passage.table[:, first - count :])
                 tables.append(gap)
-            if not self.special_count and not kept[0]:
+            if not self.special_count and not kept[0]:  # Every row needs at least one token.
                 tables.append(np.array([[self._stand_in]] + [[-1]] * (len(gap) - 1), dtype=np.int32))
                 kept = totals = [1]
             self._kept += kept

@@ -57,10 +57,10 @@ class Frame(NamedTuple):
 
 
 class Reader:
-    """Get one with `reader_for`."""
+    """Splits texts into tokens, and knows the special tokens that go around them. Get one with `reader_for`."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = proxy(tokenizer)
+        self._tokenizer = proxy(tokenizer)  # A strong reference would keep its entry in `_READERS` for ever.
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         marked = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._control = frozenset(marked | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}

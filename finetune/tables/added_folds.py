@@ -28,7 +28,8 @@ def folds_of_added_pairs(texts: np.ndarray, known: np.ndarray, folds: np.ndarray
     ends = homes.reindex(texts.ravel()).to_numpy(float).reshape(-1, 2)
     chains = pd.Series(ends.ravel()).groupby(linked(texts).repeat(2))
     low, high = (chains.transform(each).fillna(UNPLACED).to_numpy()[::2] for each in ("min", "max"))
-    return np.where(low == high, low, np.where(ends[:, 0] == ends[:, 1], ends[:, 0], -1)).astype(np.int64)
+    by_own_texts = np.where(ends[:, 0] == ends[:, 1], ends[:, 0], -1)
+    return np.where(low == high, low, by_own_texts).astype(np.int64)
 
 
 def deal_out(rows: pd.DataFrame, data: Data, folds: np.ndarray, units: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -41,8 +42,9 @@ def deal_out(rows: pd.DataFrame, data: Data, folds: np.ndarray, units: np.ndarra
     numbers, sizes = np.unique(folds[folds >= 0], return_counts=True)
     labels = labels[free]
     shares = _shares(rows[free], data, len(numbers), units[free], labels[:, ~np.isnan(labels).all(0)])
-    by_size = np.argsort(-np.bincount(shares[shares >= 0]), kind="stable")
-    homes = np.append(numbers[np.argsort(sizes, kind="stable")][np.argsort(by_size)], -1)
+    largest_shares = np.argsort(-np.bincount(shares[shares >= 0]), kind="stable")
+    smallest_folds = numbers[np.argsort(sizes, kind="stable")]
+    homes = np.append(smallest_folds[np.argsort(largest_shares)], -1)  # A share of -1 stays -1.
     folds = folds.copy()
     folds[free] = homes[shares]
     return folds

@@ -37,12 +37,13 @@ def with_categories(data: Data, read: Callable[[Data], pd.DataFrame]) -> tuple[D
 
 def feature_values(rows: pd.DataFrame, data: Data) -> np.ndarray:
     """[rows, data.feature_count]: each numeric feature, and a 0/1 column for each category."""
-    columns = [
-        pd.Index(names).get_indexer(pd.Index(rows[name]))[:, None] == np.arange(len(names))
-        if (names := data.categories.get(name)) is not None
-        else rows[[name]].to_numpy(float)
-        for name in data.features
-    ]
+    columns = []
+    for name in data.features:
+        if (names := data.categories.get(name)) is None:
+            columns.append(rows[[name]].to_numpy(float))
+        else:
+            codes = pd.Index(names).get_indexer(pd.Index(rows[name]))
+            columns.append(codes[:, None] == np.arange(len(names)))
     return np.hstack([np.zeros((len(rows), 0)), *columns])
 
 
@@ -60,12 +61,14 @@ def _classes(column: pd.Series, given: list[str]) -> list[str]:
             f'task=classes needs 2 to {MOST_CLASSES:,} different classes, and "{column.name}" holds {len(found):,}. '
             "Name another column in data.targets, or remove task=classes."
         )
+    if given:
+        return given
     spellings: dict[str, str] = {}
-    for name in () if given else found:
+    for name in found:
         if (other := spellings.setdefault(name.casefold(), name)) != name:
             raise UserError(
                 f'"{column.name}" holds both "{other}" and "{name}". Spell the class one way or, if they are two, list '
                 "all the classes in data.classes."
             )
     numbers = pd.to_numeric(pd.Series(found), errors="coerce")
-    return given or (sorted(found, key=float) if numbers.notna().all() else sorted(found))
+    return sorted(found, key=float) if numbers.notna().all() else sorted(found)

@@ -111,7 +111,8 @@ def _locate(table: str, schema: pa.Schema, wanted: Wanted) -> dict[str, Field]:
 def _pieces(
     table: str, schema: pa.Schema, fields: dict[str, Field], batches: Iterable[Any], total: int
 ) -> Iterator[Piece]:
-    start, classes = 0, {name: names for name, field in fields.items() if (names := class_names(schema, field))}
+    classes = {name: names for name, field in fields.items() if (names := class_names(schema, field))}
+    start = 0
     for batch in batches:
         columns = {}
         for name, (outer, *inner) in fields.items():

@@ -99,7 +99,8 @@ class Prints:
                     sketches.append(_sketch(waiting))
                     waiting, size = [], 0
         keys = np.frombuffer(digests, "<u8")
-        sketches += [_sketch(waiting)] if waiting else []
+        if waiting:
+            sketches.append(_sketch(waiting))
         return cls(keys.reshape(len(columns), len(rows)).T, keys[long], np.concatenate(sketches))
 
     @classmethod
@@ -134,8 +135,10 @@ class Prints:
             return self.keys
         sets = _look_alikes(self.sketches[first])
         most = max(_MOST_COPIES, _MOST_SHARE * len(pd.unique((judge or self).cells.ravel())))
-        sizes = np.bincount(sets, None if judge is None else np.isin(keys, judge.sketched))
-        leaders = np.where(sizes[sets] > most, keys, keys[np.unique(sets, return_index=True)[1]][sets])
+        counted = None if judge is None else np.isin(keys, judge.sketched)
+        is_template = np.bincount(sets, counted)[sets] > most
+        least_of_set = keys[np.unique(sets, return_index=True)[1]]
+        leaders = np.where(is_template, keys, least_of_set[sets])
         places = pd.Index(keys).get_indexer(self.cells.ravel()).reshape(self.cells.shape)  # type: ignore[arg-type]
         return mixed(np.where(places >= 0, leaders[places], self.cells)).sum(1)
 
@@ -169,7 +172,9 @@ def _sketch(texts: list[bytes]) -> np.ndarray:
     hashes ^= hashes >> np.uint64(32)
     hashes *= np.uint64(0xBF58476D1CE4E5B9)
     words = hashes.view("<u2").reshape(-1, 4)
-    places = (np.arange(len(texts)) * _BINS).repeat(np.diff(starts.searchsorted(ends), prepend=0)) + (words[:, 3] >> 10)
+    runs_per_text = np.diff(starts.searchsorted(ends), prepend=0)
+    bins = words[:, 3] >> 10  # A hash's top six bits.
+    places = (np.arange(len(texts)) * _BINS).repeat(runs_per_text) + bins
     sketches = np.full(len(texts) * _BINS, _EMPTY)
     np.minimum.at(sketches, places, np.ascontiguousarray(words[:, 2]))
     return sketches.reshape(-1, _BINS)

@@ -30,9 +30,8 @@ def read_delimited(file: TableFile, wanted: Wanted, size: int) -> Iterator[Piece
     # The limit is the process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     layout = find_layout(file, wanted)
-    advice = (
-        "" if any(wanted.fit(layout.header)[:2]) else "If the file has no header, name its columns in data.columns."
-    )
+    has_names = any(wanted.fit(layout.header).names)
+    advice = "" if has_names else "If the file has no header, name its columns in data.columns."
     if "\0" in "".join(layout.header):
         raise UserError(f"{file} is not {wanted.encoding} text. {ENCODING_ADVICE}")
     places = wanted.locate(str(file), layout.header, advice)
@@ -49,7 +48,7 @@ def find_layout(file: TableFile, wanted: Wanted) -> Layout:
     layouts = [layout for each in separators if (layout := _layout(lines, each, wanted))]
     if not layouts:
         raise UserError(f"{file}: the first row is {TOO_LONG}")
-    best = max(layouts, key=lambda layout: (wanted.fit(layout.header)[:2], _evenness(lines, layout)))
+    best = max(layouts, key=lambda layout: (wanted.fit(layout.header).names, _evenness(lines, layout)))
     if wanted.names and not wanted.is_header(best.header):
         best = _headerless_layout(str(file), lines, separators, wanted)
     return best if len(best.header) > 1 else replace(best, separator=NO_SEPARATOR)
@@ -119,12 +118,10 @@ class _Body:
             place = f"{self.file}, row {number + 1}"
             if "field limit" in str(error):
                 raise UserError(f"{place}: a quote is never closed, or a cell is {TOO_LONG}") from None
-            raise UserError(
-                f'{place}: a cell opens with a quote (") that does not close at its end. '
-                'Put quotes around the whole cell and double those inside it ("").'
-                + " If the file uses no quoting, set data.quoting=off (in predict, quoting)."
-                * (self.layout.separator == "\t")
-            ) from None
+            fix = 'Put quotes around the whole cell and double those inside it ("").'
+            if self.layout.separator == "\t":
+                fix += " If the file uses no quoting, set data.quoting=off (in predict, quoting)."
+            raise UserError(f'{place}: a cell opens with a quote (") that does not close at its end. {fix}') from None
 
     def _reading(self) -> Iterator[list[str]]:
         """Commas and semicolons are in any text, so only files that need neither may do without quoting."""
@@ -172,15 +169,18 @@ class _Body:
     def _one_column(self) -> Iterator[list[str]]:
         """Any line is a valid row here, so each is judged alone: quotes that wrap a whole cell are taken off."""
         lines, number = self._lines(), self.layout.rows
-        ahead: deque[str] = deque()
+        ahead: deque[str] = deque()  # Read in search of a closing quote that never came, and so read again.
+
+        def next_line() -> str:
+            return ahead.popleft() if ahead else next(lines, "")
 
         def following(taken: list[str]) -> Iterator[str]:
             yield taken[0]
-            while line := ahead.popleft() if ahead else next(lines, ""):
+            while line := next_line():
                 taken.append(line)
                 yield line
 
-        while line := ahead.popleft() if ahead else next(lines, ""):
+        while line := next_line():
             number += 1
             row = [text] if (text := line.rstrip("\r\n")) else []
             if line.startswith('"'):
@@ -197,7 +197,9 @@ class _Body:
             yield row
 
     def _fits(self, row: list[str]) -> bool:
-        return not "".join(row[self.width :] if len(row) >= self.fewest else row).strip()
+        """Whether a row is long enough, with only blank cells past the last column, or else is all blank."""
+        surplus = row[self.width :] if len(row) >= self.fewest else row
+        return not "".join(surplus).strip()
 
     def _is_record(self, blank: list[str]) -> bool:
         """As against an empty line or a spreadsheet's empty row: "" in a file of one column, or a text of spaces."""

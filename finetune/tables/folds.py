@@ -88,7 +88,10 @@ def _group_keys(rows: pd.DataFrame, data: Data, name: str) -> np.ndarray:
         )
     codes, values = pd.factorize(rows[name])
     keys = hash_cells(pd.Series(values))
-    return (keys if data.rules == 1 else _least(keys, pd.factorize(values.map(_group_name))[0]))[codes]
+    if data.rules > 1:
+        same_name, _ = pd.factorize(values.map(_group_name))
+        keys = _least(keys, same_name)
+    return keys[codes]
 
 
 def _group_name(value: object) -> str:
@@ -129,7 +132,9 @@ def _make_folds(
     labels: np.ndarray,
 ) -> np.ndarray:
     """A unit is a group or a set of duplicates. Everything here is put in an order that the content alone decides."""
-    if (keys := groups) is None:
+    if groups is not None:
+        keys = groups
+    else:
         # Named by its ids, a unit keeps its fold when a template brings in more columns.
         names = hash_cells(rows[data.id]) if data.id else text_keys(rows, data)
         keys = _least(names, _copies(rows, data) if copies is None else copies)
@@ -150,7 +155,8 @@ def _strata(column: pd.Series) -> np.ndarray:
     counts = column.value_counts().sort_index().sort_values(ascending=False, kind="stable")
     if len(counts) > _MOST_STRATA and np.isfinite(numbers[(column != "").to_numpy()]).all():
         return numbers[:, None]
-    return 1.0 * (counts.index.get_indexer(pd.Index(column))[:, None] == np.arange(min(len(counts), _MOST_STRATA)))
+    ranks = counts.index.get_indexer(pd.Index(column))
+    return (ranks[:, None] == np.arange(min(len(counts), _MOST_STRATA))).astype(float)
 
 
 def _folds_of_pairs(texts: np.ndarray, cv: CrossValidation) -> np.ndarray:

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from finetune.config.data import Quoting
 from finetune.errors import UserError, suggest
@@ -23,6 +24,18 @@ class MissingColumn(UserError):
 def plain_name(name: str) -> str:
     """A column's name without what people do not see as a difference: case, stray spaces, a byte-order mark."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split()).lstrip("'")
+
+
+class HeaderFit(NamedTuple):
+    """How much a row looks like the header: the wanted names that it has, and its cells with words."""
+
+    required: int
+    optional: int
+    worded: int
+
+    @property
+    def names(self) -> tuple[int, int]:
+        return self.required, self.optional
 
 
 @dataclass(frozen=True)
@@ -54,7 +67,9 @@ class Wanted:
     @property
     def unlabelled(self) -> list[str]:
         """data.columns, in a file that lacks the targets."""
-        targets = {plain_name(target) for target in self.targets if not set(self.targets) & set(self.required)}
+        if set(self.targets) & set(self.required):
+            return list(self.names or ())
+        targets = {plain_name(target) for target in self.targets}
         return [name for name in self.names or () if plain_name(name) not in targets]
 
     def locate(self, table: str, header: Sequence[str], advice: str = "") -> dict[str, int]:
@@ -76,22 +91,21 @@ class Wanted:
                 raise MissingColumn(table, name, header, advice)
         return found
 
-    def fit(self, row: Sequence[str]) -> tuple[int, int, int]:
-        """How much a row looks like the header: its required names, its optional names, its cells with words."""
+    def fit(self, row: Sequence[str]) -> HeaderFit:
         cells = {plain_name(cell[:200]) for cell in row}
-        return (
-            sum(plain_name(name) in cells for name in self.required),
-            sum(plain_name(name) in cells for name in self.optional),
-            sum(any(map(str.isalpha, cell)) for cell in cells),
+        return HeaderFit(
+            required=sum(plain_name(name) in cells for name in self.required),
+            optional=sum(plain_name(name) in cells for name in self.optional),
+            worded=sum(any(map(str.isalpha, cell)) for cell in cells),
         )
 
     def header_row(self, rows: Sequence[Sequence[str]]) -> int:
         """The likeliest header among a table's first rows. With no name to go by, the first of the widest."""
         fits = [self.fit(row) for row in rows]
-        if not any(most := max(fits)[:2]):
+        if not any(most := max(fits).names):
             widths = [len(row) if any(row) else 0 for row in rows]
             return widths.index(max(widths))
-        header, *others = (index for index, fit in enumerate(fits) if fit[:2] == most)
+        header, *others = (index for index, fit in enumerate(fits) if fit.names == most)
         if self.names and sum(most) == 1:  # Where there may be no header, one word further down is a text.
             return next(index for index, row in enumerate(rows) if any(map(str.strip, row)))
         for other in others:
@@ -121,9 +135,8 @@ class Wanted:
 
         Anything shorter is more likely a piece of a row, broken off at a line end.
         """
-        places = replace(self, required=(), optional=list({*self.columns, *self.targets})).locate(
-            "data.columns", header
-        )
+        all_optional = replace(self, required=(), optional=list({*self.columns, *self.targets}))
+        places = all_optional.locate("data.columns", header)
         inputs = [place for name, place in places.items() if name not in self.targets]
         target = min((place for name, place in places.items() if name in self.targets), default=0)
         return min(len(header), max(1, target, *inputs) + 1)

@@ -39,20 +39,25 @@ def read_json(file: TableFile, wanted: Wanted, size: int) -> Iterator[Piece]:
             record = with_inner_fields(record, depth) if depth else record
             keys = keys_for(tuple(record))
             if None in keys and (missing := [names[place] for place in needed if keys[place] is None]):
-                Wanted(missing).locate(f"{table}, {unit} {number}", list(record))
+                _require(missing, f"{table}, {unit} {number}", list(record))
             yield number, [None if key is None else record[key] for key in keys]
 
-    def require(required: Sequence[str]) -> None:
-        Wanted([name for name in required if name not in found]).locate(table, list(seen))
+    def require_in_some_record(required: Sequence[str]) -> None:
+        _require([name for name in required if name not in found], table, list(seen))
 
     places = {name: place for place, name in enumerate(names)}
     for piece in pieces_of_records(table, (), places, records(), size, unit):
         # A key that no record of a whole piece has is a wrong name, and must not cost a long job.
-        require([name for name in wanted.required if name in wanted.inputs])
+        require_in_some_record([name for name in wanted.required if name in wanted.inputs])
         kept = {name: cells for name, cells in piece.columns.items() if name in found or name in wanted.required}
         yield replace(piece, header=list(seen), columns=kept)
     if seen:
-        require(wanted.required)
+        require_in_some_record(wanted.required)
+
+
+def _require(names: Sequence[str], place: str, keys: Sequence[str]) -> None:
+    """Raises MissingColumn for the first of `names` that is not among `keys`."""
+    Wanted(names).locate(place, keys)
 
 
 def _lines(file: TableFile) -> Iterator[str]:

@@ -54,7 +54,7 @@ class Numbers:
             found = quoted(str(column[row].as_py()))
             raise UserError(f'{piece.place(row)}: "{name}" is {found}, not a finite number. {advice}')
         # In a table with decimal commas, 1.234 is as likely to be a thousand.
-        commas = any(use[1:] == (",", "decimal") for use in self._uses)
+        commas = self._is_decimal_somewhere(",")
         for other, message in self._assumed.items():
             doubted = {(other, ",", "decimal"), (other, ".", "thousands")} & self._uses
             if doubted or (commas and (other, ".", "decimal") not in self._uses):
@@ -63,20 +63,26 @@ class Numbers:
 
     def check(self, piece: Piece) -> None:
         """Once a piece's columns are read: refuse a cell like 1.200 where only the file's habits say what it is."""
-        points = any(use[1:] == (".", "decimal") for use in self._uses)
-        for name, message in self._assumed.items() if self._rules > 1 else ():
+        if self._rules == 1:
+            return
+        points = self._is_decimal_somewhere(".")
+        for name, message in self._assumed.items():
             # Whoever writes three decimals in 1.200 writes 950 as 950.000. And 950 is nearer to 1234 than to 1.234.
             beside_whole = self._whole.get(name, 0) >= (1 if name in self._padded else 100)
             # Semicolons part the cells where the comma is the decimal mark.
             if (beside_whole or (piece.separator == ";" and not points)) and (name, ".", "decimal") not in self._uses:
                 raise UserError(message)
 
+    def _is_decimal_somewhere(self, mark: str) -> bool:
+        return any(used == mark and use == "decimal" for _, used, use in self._uses)
+
     def _parse(self, piece: Piece, name: str, cells: Any, advice: str) -> np.ndarray:
         either = np.asarray(pc.match_substring_regex(cells, _EITHER))
         plain = np.asarray(pc.match_substring_regex(cells, _PLAIN)) & ~either
         values = np.full(len(cells), np.nan)
-        values[plain] = np.asarray((easy := cells.filter(plain)).cast(pa.float64()))
-        if pc.any(pc.match_substring(easy, ".")).as_py():
+        plain_cells = cells.filter(plain)
+        values[plain] = np.asarray(plain_cells.cast(pa.float64()))
+        if pc.any(pc.match_substring(plain_cells, ".")).as_py():
             self._uses.add((name, ".", "decimal"))
         else:
             self._whole[name] = abs(values[plain]).max(initial=self._whole.get(name, 0))

@@ -19,7 +19,8 @@ def model_inputs(rows: pd.DataFrame, data: Data, task: str) -> tuple[pd.DataFram
     Rows of a comparison that come without its second column are lone texts.
     """
     if task == "comparisons":
-        (first, second), data = data.text, replace(data, text=data.text_columns[:-1], context=None)
+        first, second = data.text
+        data = replace(data, text=data.text_columns[:-1], context=None)
     elif data.swap:
         first, second = data.swap
     else:

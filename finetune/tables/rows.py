@@ -72,11 +72,7 @@ def stream_pieces(
 ) -> Iterator[tuple[Piece, pd.DataFrame]]:
     """`stream_rows` without labels. Each frame comes with its piece, which holds the `keep` columns as they are."""
     reader = _Reader(data, "none", extra, numeric)
-    if more := [name for name in keep if name not in reader.wanted.required]:
-        wanted, optional = reader.wanted, [name for name in reader.wanted.optional if name not in more]
-        reader.wanted = replace(
-            wanted, required=[*wanted.required, *more], optional=optional, inputs=[*wanted.inputs, *more]
-        )
+    reader.keep(keep)
     return reader.read(source, chunk_rows, limited=False)
 
 
@@ -107,6 +103,17 @@ class _Reader:
             self.wanted = replace(self.wanted, required=(), optional=either)
         self.second_tables: dict[tuple[str, ...], tuple[pd.Index, pd.DataFrame]] = {}
 
+    def keep(self, names: Sequence[str]) -> None:
+        """Have each piece hold these columns too."""
+        wanted = self.wanted
+        more = [name for name in names if name not in wanted.required]
+        self.wanted = replace(
+            wanted,
+            required=[*wanted.required, *more],
+            optional=[name for name in wanted.optional if name not in more],
+            inputs=[*wanted.inputs, *more],
+        )
+
     def read(self, source: Any, size: int, *, limited: bool) -> Iterator[tuple[Piece, pd.DataFrame]]:
         count = 0
         for each in listed(source) or [source]:
@@ -114,21 +121,14 @@ class _Reader:
             # A program may ask for the score of an empty text. In a file, texts that are all empty are worth a word.
             asked = self.labels != "required" and isinstance(each, pd.DataFrame)
             has_text = asked or not self.texts
+            scored = self.labels == "optional" or not (limited or asked)
             pieces = read_pieces(each, self.wanted, size)
             for piece in _held(pieces, count) if limited else pieces:
                 columns = self._convert(piece, numbers, [name for name in self.columns if name in piece.columns])
                 totals.add(piece, {name: cells for name, cells in columns.items() if name not in self.named})
-                # Scores that come back under an `id` which is not the file's would be joined to the wrong rows.
-                scored = self.labels == "optional" or not (limited or asked)
-                if scored and not (count or self.data.id) and "id" in map(plain_name, piece.header):
-                    say(
-                        f'The "id" of the predictions is the row number, not the "id" of {piece.table}. '
-                        "To keep that one, set data.id (in predict, id)."
-                    )
-                own = [columns[name] for name in self.texts if name in columns]
-                has_text = (
-                    has_text or not own or any(not is_text(cells) or not np.all(is_blank(cells)) for cells in own)
-                )
+                if scored and count == 0 and not self.data.id:
+                    _warn_of_unused_id(piece)
+                has_text = has_text or not _all_blank([columns[name] for name in self.texts if name in columns])
                 if missing := tuple(name for name in self.required if name not in columns):
                     columns |= self._joined(piece, missing)
                 ids = columns[self.data.id] if self.data.id else pa.array(np.arange(count, count + len(piece)))
@@ -208,6 +208,20 @@ class _Reader:
         return index, pd.concat(frames, ignore_index=True)
 
 
+def _warn_of_unused_id(piece: Piece) -> None:
+    """Scores that come back under an `id` which is not the file's would be joined to the wrong rows."""
+    if "id" in map(plain_name, piece.header):
+        say(
+            f'The "id" of the predictions is the row number, not the "id" of {piece.table}. '
+            "To keep that one, set data.id (in predict, id)."
+        )
+
+
+def _all_blank(columns: Sequence[Any]) -> bool:
+    """False for no columns, since the texts are then in the second table."""
+    return bool(columns) and all(is_text(cells) and np.all(is_blank(cells)) for cells in columns)
+
+
 def _held(pieces: Iterator[Piece], before: int) -> Iterator[Piece]:
     """Pieces that will be held in memory together, after `before` other rows."""
     count = 0
@@ -271,7 +285,7 @@ class TotalsRow:
 
     def __init__(self, texts: Sequence[str]) -> None:
         self.texts = texts
-        self.sums: dict[str, np.ndarray] = {}
+        self.sums: dict[str, np.ndarray] = {}  # Each numeric column's sum, and its count of cells that are not 0.
         self.last: tuple[Piece, dict[str, Any]] | None = None
 
     def add(self, piece: Piece, columns: dict[str, Any]) -> None:

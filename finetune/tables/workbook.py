@@ -31,7 +31,7 @@ def read_workbook(path: Path, sheet: str | None, wanted: Wanted, size: int) -> I
         records = (
             (number, row + [""] * (len(header) - len(row)))
             for number, row in islice(enumerate(_rows(path, sheets[title], wanted.even_line_ends), 1), start, None)
-            if any(map(str.strip, row)) or (row and all("".join(row[at : at + 1]) for at in places.values()))
+            if _is_record(row, places)
         )
         gaps = False
         for piece in pieces_of_records(table, header, places, records, size):
@@ -39,6 +39,13 @@ def read_workbook(path: Path, sheet: str | None, wanted: Wanted, size: int) -> I
             yield piece
         if gaps:
             _check_formulas(path, sheets[title], table, places)
+
+
+def _is_record(row: list[str], places: dict[str, int]) -> bool:
+    """As against an empty row: it has a cell that is not blank, or at least spaces in every wanted column."""
+    if any(map(str.strip, row)):
+        return True
+    return bool(row) and all(place < len(row) and row[place] for place in places.values())
 
 
 def _check_formulas(path: Path, sheet: Any, table: str, places: dict[str, int]) -> None:
@@ -103,8 +110,9 @@ def _find_header(path: Path, tops: dict[str, list[list[str]]], wanted: Wanted) -
         raise UserError(f"{path} is empty. Export it again.")
     rows = {title: wanted.header_row(top) for title, top in tops.items()}
     # Optional columns do not settle it: the sheet with labels is not the likelier one to predict.
-    fits = {title: wanted.fit(tops[title][row])[0 if wanted.required else 1] for title, row in rows.items()}
-    best = [title for title in tops if fits[title] == max(fits.values())]
+    fits = {title: wanted.fit(tops[title][row]) for title, row in rows.items()}
+    found = {title: fit.required if wanted.required else fit.optional for title, fit in fits.items()}
+    best = [title for title in tops if found[title] == max(found.values())]
     title, header = best[0], tops[best[0]][rows[best[0]]]
     if len(best) > 1 and (wanted.is_header(header) or wanted.names):
         raise UserError(

@@ -21,7 +21,7 @@ _FORMULA = r"\s*(?:=|[-+@].*[(|!])"
 def write_csv(frame: pd.DataFrame, file: str | Path | IO[str], header: bool = True) -> None:
     """UTF-8, with floats that read back exactly. Text is unchanged, except that a formula gets a leading '."""
     texts = [name for name, kind in frame.dtypes.items() if pd.api.types.is_string_dtype(kind)]
-    cells = {str(name): _as_text(frame[name].astype("string").fillna("")) for name in texts}
+    cells = {str(name): _escape_formulas(frame[name].astype("string").fillna("")) for name in texts}
     names = [re.sub(f"(?s)^(?={_FORMULA})", "'", str(name)) for name in frame.columns]
     # Before Python 3.13, the csv module leaves a lone \r unquoted, and readers take it for the end of the row.
     returns = "\r" in "".join(names) or any(each.str.contains("\r", regex=False).any() for each in cells.values())
@@ -40,7 +40,7 @@ def restore(cells: "pd.Series[str]") -> "pd.Series[str]":
     return cells.str.replace(f"(?s)^'({_FORMULA})", r"\1", regex=True)
 
 
-def _as_text(cells: "pd.Series[str]") -> "pd.Series[str]":
+def _escape_formulas(cells: "pd.Series[str]") -> "pd.Series[str]":
     return cells.mask(cells.str.contains(f"(?s)^{_FORMULA}"), "'" + cells)
 
 
