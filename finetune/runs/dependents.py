@@ -38,8 +38,10 @@ def _built_on(run: Run) -> Iterator[Path]:
         places = {place for name in run.model_names if (run.path / name).exists() for place in run.needs(name)}
     else:
         places = {(role, index) for role, records in sources.items() for index in range(len(records))}
-        for backbone in listed(run.config.get("model", {}).get("backbone")) if run.traits.through is None else ():
-            yield from filter(is_run, Path(backbone).resolve().parents[1:2])
+        if run.traits.through is None:
+            for backbone in listed(run.config.get("model", {}).get("backbone")):
+                # A backbone such as runs/base/fold-0/backbone lies two folders down in its run.
+                yield from filter(is_run, Path(backbone).resolve().parents[1:2])
     for role, index in places:
         if path := sources[role][index]["path"]:
             yield (run.path.resolve() / path).resolve()

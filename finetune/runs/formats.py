@@ -28,20 +28,27 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{FORMAT}. Upgrade finetune."
         )
     with_keys(manifest, _MANIFEST_KEYS, folder / "run.json")
-    if manifest["format"] == 1 and (exported := manifest.get("exported")):
-        count = len(manifest["made_from"]["model.backbone"].split()) if manifest["kind"] == "probe" else 0
-        exported["bases"] = [exported.pop("base")] if "base" in exported else [f"base-{each}" for each in range(count)]
-    if manifest["format"] == 1 and "data.text" in manifest["made_from"]:
-        manifest["made_from"] |= {
-            f"{section}.{key}": value for section, values in _AS_IN_FORMAT_1.items() for key, value in values.items()
-        }
+    if manifest["format"] == 1:
+        _update_format_1(manifest)
     return manifest
 
 
+def _update_format_1(manifest: dict[str, Any]) -> None:
+    made_from = manifest["made_from"]
+    if exported := manifest.get("exported"):
+        count = len(made_from["model.backbone"].split()) if manifest["kind"] == "probe" else 0
+        exported["bases"] = [exported.pop("base")] if "base" in exported else [f"base-{each}" for each in range(count)]
+    if "data.text" in made_from:
+        for section, values in _AS_IN_FORMAT_1.items():
+            made_from.update({f"{section}.{key}": value for key, value in values.items()})
+
+
 def read_config(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    config = with_keys(read_yaml(file := folder / "config.yaml"), SHARED_SETTINGS, file)
-    for section, values in _AS_IN_FORMAT_1.items() if manifest["format"] == 1 else ():
-        config[section] = config[section] | values
+    file = folder / "config.yaml"
+    config = with_keys(read_yaml(file), SHARED_SETTINGS, file)
+    if manifest["format"] == 1:
+        for section, values in _AS_IN_FORMAT_1.items():
+            config[section] = config[section] | values
     return config
 
 

@@ -33,7 +33,7 @@ from finetune.runs.files import (
     write_yaml,
 )
 from finetune.runs.formats import FORMAT, SHARED_SETTINGS, as_in_format_1, is_format_1, read_manifest
-from finetune.runs.inheritance import predecessor_of
+from finetune.runs.inheritance import Predecessor, predecessor_of
 from finetune.runs.run import Run
 from finetune.tables.copies import fingerprint
 from finetune.tasks import Task
@@ -63,15 +63,7 @@ def start_run(
         the first source's three.
     revisions: the commit of each Hub backbone. The first that a run records is the one that it keeps.
     """
-    settings = to_dict(config)
-    if inherited is None and "data" not in settings:
-        first = next(run for runs in sources.values() for run in runs)
-        inherited = {key: first.config[key] for key in SHARED_SETTINGS}
-    if inherited:
-        settings = {**inherited, **settings} | {key: inherited[key] for key in SHARED_SETTINGS}
-    if join := settings["data"]["join"]:  # Prediction may run elsewhere.
-        paths = [str(Path(each).absolute()) if is_path(each) else each for each in listed(join)]
-        settings["data"] = settings["data"] | {"join": paths if isinstance(join, list) else paths[0]}
+    settings = _settings_to_store(config, sources, inherited)
     made_from = describe(config, rows, test, sources=sources, inputs=inputs)
     identity = digest([kind, made_from])
     folder = run_folder(config.out, name, identity)
@@ -89,12 +81,7 @@ def start_run(
     _check_free(folder, manifest)  # Before the lock, whose file would be a change to a folder that is not ours.
     with lock(folder, "start", wait=True):
         found = _check_free(folder, manifest)
-        # Its sources may have moved, and its second table may have been saved again with the same rows in it.
-        moved = {
-            key: manifest[key] for key in ("sources", "second_tables") if found and found.get(key, {}) != manifest[key]
-        }
-        if found is None or moved:
-            write_json(folder / "run.json", (read_json(folder / "run.json") if found else manifest) | moved)
+        _write_manifest(folder / "run.json", manifest, found)
         remove_leftovers(folder)
         _write_settings(folder / "config.yaml", settings, inputs)
         for file, frame in (("rows.parquet", rows), ("test.parquet", test)):
@@ -102,24 +89,54 @@ def start_run(
                 with atomic_file(folder / file) as temporary:
                     frame.to_parquet(temporary, index=False)
         if not (folder / "metrics.json").exists():
-            selected = any(run.selected_on_validation for runs in sources.values() for run in runs)
             about = {
                 "format": FORMAT,
                 "kind": kind,
                 "identity": (found or manifest)["identity"],
                 "metric": settings["metric"],
             }
-            scores: dict[str, Any] = {"cv": None, "folds": {}, "targets": {}, "test": None}
-            scores |= {"complete": False, "selected_on_validation": selected}
-            if earlier := predecessor_of(config):
-                scores |= earlier.hand_down(folder, rows)
-            for source in sources.get("source", ()):  # A refit that is scored again has no folds to cut grades by.
-                scores |= {key: value for key, value in source.metrics.items() if key == "thresholds"}
-            write_json(folder / "metrics.json", about | scores)
+            write_json(folder / "metrics.json", about | _first_scores(folder, rows, sources, predecessor_of(config)))
     run = Run(folder)
     if not run.combined:  # What a blend needs is known only once its models are written.
         note_needs(run)
     return run
+
+
+def _settings_to_store(
+    config: Any, sources: Mapping[str, Sequence[Run]], inherited: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    settings = to_dict(config)
+    if inherited is None and "data" not in settings:
+        first = next(run for runs in sources.values() for run in runs)
+        inherited = {key: first.config[key] for key in SHARED_SETTINGS}
+    if inherited:
+        settings = {**inherited, **settings} | {key: inherited[key] for key in SHARED_SETTINGS}
+    if join := settings["data"]["join"]:  # Prediction may run elsewhere.
+        paths = [str(Path(each).absolute()) if is_path(each) else each for each in listed(join)]
+        settings["data"] = settings["data"] | {"join": paths if isinstance(join, list) else paths[0]}
+    return settings
+
+
+def _write_manifest(path: Path, manifest: dict[str, Any], found: dict[str, Any] | None) -> None:
+    """Write run.json once. Later, only follow sources that have moved, or a second table saved again with its rows."""
+    if found is None:
+        write_json(path, manifest)
+    elif moved := {key: manifest[key] for key in ("sources", "second_tables") if found.get(key, {}) != manifest[key]}:
+        write_json(path, read_json(path) | moved)  # Not `found`, which was brought up to date as it was read.
+
+
+def _first_scores(
+    folder: Path, rows: pd.DataFrame, sources: Mapping[str, Sequence[Run]], earlier: Predecessor | None
+) -> dict[str, Any]:
+    """What metrics.json holds before any model is in: no scores, but for those that a refit inherits."""
+    selected = any(run.selected_on_validation for runs in sources.values() for run in runs)
+    scores: dict[str, Any] = {"cv": None, "folds": {}, "targets": {}, "test": None}
+    scores |= {"complete": False, "selected_on_validation": selected}
+    if earlier:
+        scores |= earlier.hand_down(folder, rows)
+    for source in sources.get("source", ()):  # A refit that is scored again has no folds to cut grades by.
+        scores |= {key: value for key, value in source.metrics.items() if key == "thresholds"}
+    return scores
 
 
 def _second_tables(join: Any, sources: Iterable[Sequence[Run]]) -> dict[str, str]:
@@ -150,7 +167,10 @@ def carried_on(kind: str, config: Any, name: str, read: Callable[[Any], _Tables]
 def stored_run(kind: str, config: Any, name: str, made_from: dict[str, Any]) -> Run | None:
     """The run that `start_run` will open, if it has been begun."""
     folder = run_folder(config.out, name, digest([kind, made_from]))
-    return run if (folder / "run.json").exists() and (run := Run(folder)).manifest["made_from"] == made_from else None
+    if not (folder / "run.json").exists():
+        return None
+    run = Run(folder)
+    return run if run.manifest["made_from"] == made_from else None
 
 
 def describe(

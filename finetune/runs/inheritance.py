@@ -74,7 +74,9 @@ class Predecessor:
         return pd.concat([old, new], ignore_index=True).take(order).reset_index(drop=True)
 
     def _check_grades(self, old: pd.DataFrame, new: pd.DataFrame) -> None:
-        for name in self.run.task.targets if "thresholds" in self.run.metrics else ():
+        if "thresholds" not in self.run.metrics:
+            return
+        for name in self.run.task.targets:
             if (row := first(new[name].notna() & ~new[name].isin(old[name]))) is not None:
                 raise UserError(
                     f'data.train: "{name}" has the grade {new[name].iloc[row]:g}, which {self.run} has no threshold '
@@ -122,9 +124,12 @@ def whose_scores(record: Mapping[str, Any]) -> str | None:
     if teacher := record.get("teacher"):
         names = {"cv": "in CV", "test": "on its test rows"}
         scores = " and ".join(f"{teacher[key]:,.4f} {name}" for key, name in names.items() if teacher[key] is not None)
-        theirs = f" Its teacher, {teacher['run']}, scored {scores}, which says little about the student." * bool(scores)
-        advice = " To score it, refit with labelled rows in data.test." * (record["test"] is None)
-        return f"A distilled model has no CV score.{theirs}{advice}"
+        remark = "A distilled model has no CV score."
+        if scores:
+            remark += f" Its teacher, {teacher['run']}, scored {scores}, which says little about the student."
+        if record["test"] is None:
+            remark += " To score it, refit with labelled rows in data.test."
+        return remark
     return None
 
 

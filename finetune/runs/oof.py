@@ -36,21 +36,15 @@ def foreign_columns(path: Path) -> tuple[str, list[str]]:
 
 
 def read_oof(path: Path, data: Data, task: Task) -> pd.DataFrame:
-    named = task.targets * bool(data.classes)
-    numeric = ["fold", *(() if named else task.targets), *task.oof_columns]
-    oof = load_rows(
-        path,
-        Data(id=data.id_column),
-        labels="none",
-        numeric=numeric,
-        extra=[*named, *(f"pred_{name}" for name in named)],
-    )
+    # With named classes, a target's label and its predicted class are text.
+    as_text = [*task.targets, *(f"pred_{name}" for name in task.targets)] if data.classes else []
+    numeric = ["fold", *(() if as_text else task.targets), *task.oof_columns]
+    oof = load_rows(path, Data(id=data.id_column), labels="none", numeric=numeric, extra=as_text)
     folds = oof["fold"].to_numpy()
     if (bad := ~(folds >= -1) | (folds != np.round(folds))).any():
         row = oof[data.id_column].iloc[bad.argmax()]
         raise UserError(f'{path}, id "{row}": "fold" must be a whole number, -1 or more. Correct it.')
-    names = {name: restore(oof[name]) for target in named for name in (target, f"pred_{target}")}
-    return oof.astype({"fold": int}).assign(**names)
+    return oof.astype({"fold": int}).assign(**{name: restore(oof[name]) for name in as_text})
 
 
 def read_submission(path: Path, data: Data, task: Task) -> pd.DataFrame:

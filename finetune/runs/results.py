@@ -30,7 +30,8 @@ def collect(run: Run, models: Mapping[str, Mapping[str, np.ndarray]], /, **extra
     """
     folds = run.rows["fold"].to_numpy()
     oof = np.full((len(folds), len(run.task.outputs)), np.nan)
-    for name in (scored := [name for name, found in models.items() if "validation" in found]):
+    scored = [name for name, found in models.items() if "validation" in found]
+    for name in scored:
         oof[folds == fold_of(name)] = models[name]["validation"]
     tests = [models[name]["test"] for name in run.predicting_models if "test" in models.get(name, ())]
     test = np.mean(tests, axis=0) if tests else None
@@ -55,7 +56,8 @@ def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, 
             _write_table(frame, run.path / "oof.csv", keep=finished)
             record |= run.score_oof(frame)
         if test is not None and (rows := run.test_rows) is not None:
-            ids, cuts = rows[data.id_column], (record | extra).get("thresholds") or getattr(task, "halfway", None)
+            ids = rows[data.id_column]
+            cuts = (record | extra).get("thresholds") or getattr(task, "halfway", None)
             if task.gives_grades:
                 _write_table(prediction_frame(ids, test, task), run.path / UNROUNDED, keep=finished)
             submission = prediction_frame(ids, test, task, cuts if task.gives_grades else None)
@@ -88,7 +90,8 @@ def score_lines(run: Run) -> list[tuple[str, float | None]]:
         scores += record["targets"].items()
     if record["cv"] is not None:
         scores += [("CV" if record["complete"] or record.get("inherited") else "CV so far", record["cv"])]
-        scores = [(name + " (inherited)" * bool(record.get("inherited")), score) for name, score in scores]
+        if record.get("inherited"):
+            scores = [(f"{name} (inherited)", score) for name, score in scores]
         scores += [(run.task.baseline_name, record.get("baseline"))]
     if record["test"] is not None:
         scores += [("test", record["test"])]
@@ -100,7 +103,8 @@ def show_results(run: Run) -> None:
     if scores := score_lines(run):
         show_table(["", record["metric"]], [(name, "undefined" if score is None else score) for name, score in scores])
     if others := [f"{name} {score:,.4f}" for name, score in record.get("others", {}).items() if score is not None]:
-        say(f"Also{' inherited' * bool(record.get('inherited'))}: {', '.join(others)}.")
+        also = "Also inherited" if record.get("inherited") else "Also"
+        say(f"{also}: {', '.join(others)}.")
     if remark := whose_scores(record):
         say(remark)
     if record["selected_on_validation"]:

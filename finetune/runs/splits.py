@@ -65,7 +65,8 @@ class Tables:
         self.prints = Prints.of(self.rows, data.text_columns) if data.rules > 1 else None
         self.copies = self.prints.copies() if self.prints else self.keys
         # What must not be on both sides of a fold: a row or, in comparisons, either of its texts.
-        self.items = items_of(self.rows, data, True) if self.compares else self.prints
+        self.items = items_of(self.rows, data, compares=True) if self.compares else self.prints
+        # In comparisons, [rows, 2]: equal for texts that are copies.
         self.texts = self.items.copies().reshape(2, -1).T if self.compares and self.items else None
         balanced = self.labels[:, np.argsort(self.task.outputs)]
         imported = self._import_folds(Run(cv.from_run), balanced) if cv.from_run else None
@@ -80,7 +81,8 @@ class Tables:
         where = places_of(ids, theirs, run.data.id_column, f"cv.from_run: {run}")
         if (known < 0).all():
             raise UserError(f"cv.from_run: {run} has no folds. Name a run that was made with cv.folds of 2 or more.")
-        folds = np.where(old := where >= 0, known[where], UNPLACED)
+        old = where >= 0
+        folds = np.where(old, known[where], UNPLACED)
         if not old.all() and not (folds >= 0).any():
             raise UserError(
                 f"cv.from_run: {run} has no fold for {(~old).sum():,} of the rows, such as id "
@@ -137,7 +139,8 @@ class Tables:
         if self.items is None:
             return self.keys[:, None], text_keys(other, self.data)[:, None]
         ours, theirs = self.items.copies_with(items_of(other, self.data, self.compares))
-        return ours.reshape(1 + self.compares, -1).T, theirs.reshape(1 + self.compares, -1).T
+        texts = 2 if self.compares else 1
+        return ours.reshape(texts, -1).T, theirs.reshape(texts, -1).T
 
     def split(
         self,
