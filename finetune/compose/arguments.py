@@ -36,16 +36,20 @@ def compose(
 
         layers = load_layers(command, choices, config_dirs)
         tasks = [layer.values["task"] for layer in layers if "task" in layer.values]
-        for name, value in TASK_DEFAULTS.get(str(settings.get(("task",), tasks[-1] if tasks else "")), {}).items():
-            for each in (tree, defaults) if name in tree else ():
-                _merge(each, {name: value}, cls)
+        task = settings.get(("task",), tasks[-1] if tasks else "")
+        for name, value in TASK_DEFAULTS.get(str(task), {}).items():
+            if name in tree:
+                _merge(tree, {name: value}, cls)
+                _merge(defaults, {name: value}, cls)
         for layer in layers:
             try:
                 keys = {".".join(key) for name, item in layer.values.items() for key, _ in leaves(cls, str(name), item)}
             except UserError as error:
                 raise UserError(f"{layer.name}.yaml: {error}") from None
-            given |= keys if layer.own else set()
+            if layer.own:
+                given |= keys
             _merge(tree, layer.values, cls)
+    # The user's classes go in first, so that the arguments of those that they replace are dropped.
     _merge(tree, {key[0]: {key[1]: value} for key, value in settings.items() if key[1:] == ("_target_",)}, cls)
     for key in resets:
         _reset(tree, defaults, key)
@@ -109,7 +113,8 @@ def _read(
             continue
         if not is_text(kind):
             _refuse_sweep(argument, raw)
-            references |= {key} if raw.startswith("${") else set()
+            if raw.startswith("${"):
+                references.add(key)
         _set(settings, leaves(cls, name, read_value(raw, kind)))
     for name, value in values.items():
         if is_group(command, name, config_dirs) and isinstance(value, str):
@@ -133,7 +138,8 @@ def _refuse_sweep(argument: str, raw: str) -> None:
 def _merge(tree: dict[str, Any], values: Mapping[str, Any], cls: Any) -> None:
     """Merge mappings key by key. A class's arguments are dropped when another class replaces it."""
     for name, value in values.items():
-        old, kind = tree.get(name), setting_types(cls).get(name) if is_section(cls) else None
+        old = tree.get(name)
+        kind = setting_types(cls).get(name) if is_section(cls) else None
         if not (isinstance(value, dict) and isinstance(old, dict)):
             tree[name] = value
             continue

@@ -101,22 +101,23 @@ def load_layers(command: Command, choices: Mapping[str, str | None], config_dirs
 
 def group_overrides(command: Command, choices: Mapping[str, str | None]) -> list[Override]:
     """Choices in Hydra's terms. A group of the user's own is appended to the defaults list."""
-    return [
-        Override(
-            OverrideType.DEL if option is None else OverrideType.CHANGE if known else OverrideType.ADD,
-            command.groups.get(key, key),
-            ValueType.ELEMENT,
-            option,
-        )
-        for key, option in choices.items()
-        if (known := key in command.groups or key.startswith("hydra/")) or option is not None
-    ]
+    overrides = []
+    for key, option in choices.items():
+        if key in command.groups or key.startswith("hydra/"):
+            action = OverrideType.DEL if option is None else OverrideType.CHANGE
+        elif option is not None:
+            action = OverrideType.ADD
+        else:
+            continue
+        overrides.append(Override(action, command.groups.get(key, key), ValueType.ELEMENT, option))
+    return overrides
 
 
 def _files(
     repository: CachingConfigRepository, command: Command, choices: Mapping[str, str | None]
 ) -> tuple[list[Layer], dict[str, str | None]]:
-    found = create_defaults_list(repository, primary_config(command), group_overrides(command, choices), True, False)
+    overrides = group_overrides(command, choices)
+    found = create_defaults_list(repository, primary_config(command), overrides, prepend_hydra=True, skip_missing=False)
     layers = []
     for default in found.defaults:
         name, package = default.config_path or "", default.package or ""

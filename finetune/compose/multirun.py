@@ -78,11 +78,12 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
     arguments = [each for each in arguments if each not in for_hydra]
     composer = partial(compose, command, config_dirs=config_dirs, sweeping=True)
     loader = SweepLoader(search_path(config_dirs))
-    hydra = _hydra_config(loader, command, for_hydra, arguments, config_dirs)
-    stated = OmegaConf.to_container(hydra.hydra.sweeper).get("params") or {}  # type: ignore[union-attr]
+    config = _hydra_config(loader, command, for_hydra, arguments, config_dirs)
+    hydra = config.hydra
+    stated = OmegaConf.to_container(hydra.sweeper).get("params") or {}  # type: ignore[union-attr]
     arguments = [*(f"{key}={values}" for key, values in stated.items()), *arguments]
     fixed, space = split_swept(command, arguments, config_dirs)
-    searching = hydra.hydra.runtime.choices["hydra/sweeper"] == "optuna"
+    searching = hydra.runtime.choices["hydra/sweeper"] == "optuna"
     trials = check_points(composer, fixed, corners(space) if searching else grid(space))
 
     # Everything above is quick, so that a mistyped setting is reported at once.
@@ -93,25 +94,25 @@ def multirun(command: Command, arguments: Sequence[str], config_dirs: Sequence[s
 
     words = ["finetune", command.name, *(word for each in config_dirs for word in ("--config-dir", shown(Path(each))))]
     sweep = open_sweep(words, command.function, composer, fixed, space, trials, searching=searching)
-    sweep.in_turn = hydra.hydra.runtime.choices["hydra/launcher"] == "basic"
+    sweep.in_turn = hydra.runtime.choices["hydra/launcher"] == "basic"
     # Launchers keep their logs here. Hydra cannot hold a path with `${` in it.
-    hydra.hydra.sweep.dir = next(str(each) for each in (sweep.folder, *sweep.folder.parents) if "${" not in str(each))
-    context = sweep_context(loader, hydra)
+    hydra.sweep.dir = next(str(each) for each in (sweep.folder, *sweep.folder.parents) if "${" not in str(each))
+    context = sweep_context(loader, config)
     plugins = Plugins.instance()
     with hydra_errors():
         instantiate = plugins.instantiate_sweeper if searching else plugins.instantiate_launcher
-        runner: Any = instantiate(hydra_context=context, task_function=TrialCall(sweep, trials), config=hydra)
-    count = hydra.hydra.sweeper.n_trials if searching else len(trials)
+        runner: Any = instantiate(hydra_context=context, task_function=TrialCall(sweep, trials), config=config)
+    count = hydra.sweeper.n_trials if searching else len(trials)
     say(f"{count} trial{'s' * (count > 1)}, in {shown(sweep.folder)}.")
     on_main(lambda: state_disk_space(trials, count, sweep.folder))
-    context.callbacks.on_multirun_start(config=hydra, config_name=primary_config(command))
+    context.callbacks.on_multirun_start(config=config, config_name=primary_config(command))
     if searching:
         records = runner.sweep(arguments)
     else:
         points = on_main(lambda: [trial.point for trial in trials])  # shuffle() gives each process its own order.
         on_main(lambda: sweep.expect(trials))
-        records = _run_grid(runner, sweep, points, hydra.hydra.sweeper.max_batch_size or count)
-    context.callbacks.on_multirun_end(config=hydra, config_name=primary_config(command))
+        records = _run_grid(runner, sweep, points, hydra.sweeper.max_batch_size or count)
+    context.callbacks.on_multirun_end(config=config, config_name=primary_config(command))
     on_main(lambda: summarise(sweep, records))
 
 
@@ -129,14 +130,14 @@ def _hydra_config(
             raise UserError(f"{key} does nothing: `out` is the trials' parent folder. Set that.")
         if raw and is_group(command, key, config_dirs) and len(split_items(raw)) == 1:
             folder = command.groups.get(key, key)
-            if raw in (options := loader.get_group_options(folder)):
-                groups += (
-                    [] if key.startswith("hydra/") else [f"{'' if key in command.groups else '+'}{folder}='{raw}'"]
-                )
-            elif key.startswith("hydra/"):
-                package = _PLUGINS.get(raw.partition("_")[0])
-                hint = f"Install it with: pip install {package}" if package else suggest(raw, options)
-                raise UserError(f"There is no {key}={raw}. {hint}")
+            options = loader.get_group_options(folder)
+            if key.startswith("hydra/"):
+                if raw not in options:
+                    package = _PLUGINS.get(raw.partition("_")[0])
+                    hint = f"Install it with: pip install {package}" if package else suggest(raw, options)
+                    raise UserError(f"There is no {key}={raw}. {hint}")
+            elif raw in options:
+                groups.append(f"{folder}='{raw}'" if key in command.groups else f"+{folder}='{raw}'")
     setup_globals()
     values = [each for each in for_hydra if each.startswith("hydra.")]
     with hydra_errors():

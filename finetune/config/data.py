@@ -65,8 +65,8 @@ class Data:
     @property
     def text_columns(self) -> list[str]:
         """The columns that make up the input, in order of first use."""
-        fields = (name for part in self.template.values() for _, name, _, _ in Formatter().parse(part) if name)
         if self.template:
+            fields = (name for part in self.template.values() for _, name, _, _ in Formatter().parse(part) if name)
             return list(dict.fromkeys(fields))
         return [self.context, *self.text] if self.context else self.text
 
@@ -92,7 +92,9 @@ class CrossValidation:
 
 def listed(source: Any) -> list[Any]:
     """The tables of a setting that takes none, one or several."""
-    return list(source) if isinstance(source, list | tuple) else [] if source is None else [source]
+    if source is None:
+        return []
+    return list(source) if isinstance(source, list | tuple) else [source]
 
 
 def evened(text: str) -> str:

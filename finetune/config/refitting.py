@@ -98,7 +98,7 @@ class RefitConfig:
                 yield changed, unlabelled if self.model.backbone else f"{key} does nothing {_KEEPS_SETTINGS}"
 
     def idle(self) -> Idle:
-        for key in () if self.distils else self._of_a_student():
-            yield key, True, _KEEPS_SETTINGS
+        for key in self._of_a_student():
+            yield key, not self.distils, _KEEPS_SETTINGS
         tables = [self.data.train, self.data.test, self.pseudo.pool]
         yield from idle_file_settings("data.", tables, [self.data.join])

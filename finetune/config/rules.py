@@ -51,8 +51,10 @@ def check_rules(config: Any, given: set[str], *, sweeping: bool = False) -> None
         refuse_idle(_idle_around_training(config, sweeping), given)
         # A value that one trial cannot use may act in the others.
         vars(config)["given"] = frozenset(() if sweeping else given)
-    refuse_conflicts(getattr(config, "conflicts", tuple)())
-    refuse_idle(getattr(config, "idle", tuple)(), given)
+    if hasattr(config, "conflicts"):
+        refuse_conflicts(config.conflicts())
+    if hasattr(config, "idle"):
+        refuse_idle(config.idle(), given)
 
 
 def idle_file_settings(prefix: str, tables: list[Any], others: list[Any]) -> Idle:

@@ -5,6 +5,7 @@ Each trial's record is one small file, so that trials on many machines never wri
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -97,7 +98,7 @@ class Ledger:
 
     def keep_best(self, keep: int) -> None:
         """Drop the other trials' weights. A trial that is outside the best few now can never come back in."""
-        places: dict[str, int] = {}
+        places = Counter[str]()
         weak = []
         for record in ranking(self.read()):
             path = self.folder / record.name
@@ -107,7 +108,8 @@ class Ledger:
             # With cv.only, a trial's other folds are still to come. One with no weights left takes no place.
             if record.status == "done" and not run.complete:
                 continue
-            places[record.metric] = places.get(record.metric, 0) + (not run.weights_dropped)
+            if not run.weights_dropped:
+                places[record.metric] += 1
             if not record.ranked or places[record.metric] > keep:
                 weak.append(run)
         if any(run.manifest["format"] == 1 and not run.weights_dropped for run in weak):

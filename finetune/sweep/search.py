@@ -56,7 +56,7 @@ def search(settings: Search, sweep: Sweep, launch: Launch, corners: Sequence[Tri
     `corners` stand for the trials to come, whose values are not drawn yet.
     """
     with ExitStack() as held:
-        opened: list[_Study] = []
+        opened: list[_Study] = []  # It stays empty in every process but the first.
         on_main(lambda: opened.append(_Study(settings, sweep, held)))
         on_main(lambda: sweep.expect(islice(cycle(corners), opened[0].remaining)))
         failures: list[Record] = []
@@ -207,7 +207,7 @@ def report_study(study: optuna.Study, records: Sequence[Record], folder: Path) -
 
 
 def _importances(study: optuna.Study) -> dict[str, float]:
-    finished = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
+    finished = study.get_trials(states=[TrialState.COMPLETE])
     if len({trial.value for trial in finished}) < FEWEST_FOR_IMPORTANCES:
         return {}
     evaluator = optuna.importance.FanovaImportanceEvaluator(seed=0)

@@ -47,7 +47,8 @@ class Numbers:
         if self.step or number in (self.low, self.high):
             return f"{number:.12g}"
         digits = 3 + math.ceil(math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low)))
-        return f"{min(max(float(f'{number:.{max(digits, 4)}g}'), self.low), self.high):.12g}"
+        rounded = float(f"{number:.{max(digits, 4)}g}")
+        return f"{min(max(rounded, self.low), self.high):.12g}"
 
 
 Space = Mapping[str, Choices | Numbers]
@@ -112,6 +113,10 @@ class Trial:
         return f"{readable}-{digest([sorted(self.point.items()), settings])[:6]}"
 
 
+def key_of(argument: str) -> str:
+    return argument.lstrip("+").partition("=")[0]
+
+
 def plan_trial(compose: Compose, fixed: Sequence[str], point: Point) -> tuple[Trial, dict[str, IdleSetting]]:
     """The trial at `point`, and the arguments that were left out because they would do nothing in it."""
     arguments = [*fixed, *(f"{key}={value}" for key, value in point.items())]
@@ -124,7 +129,7 @@ def plan_trial(compose: Compose, fixed: Sequence[str], point: Point) -> tuple[Tr
             if not error.key or f"~{error.key}" in arguments:
                 return Trial(acting, arguments, error=error), idle
             idle[error.key] = error
-            others = [each for each in arguments if each.lstrip("+").partition("=")[0] != error.key]
+            others = [each for each in arguments if key_of(each) != error.key]
             # A key that was not typed comes from the user's own recipe.
             arguments = others if others != arguments else [*arguments, f"~{error.key}"]
         except UserError as error:
@@ -139,7 +144,8 @@ def check_points(compose: Compose, fixed: Sequence[str], points: Sequence[Point]
     for point, (trial, _) in zip(points, planned, strict=True):
         if trial.error is not None and (not sound or not working.issuperset(point.items())):
             raise trial.error
-    for key, error in sound[0][1].items():
+    _, idle_in_first = sound[0]
+    for key, error in idle_in_first.items():
         if all(key in idle for _, idle in sound):
             raise error
     trials = list({trial.name: trial for trial, _ in planned}.values())

@@ -12,7 +12,7 @@ from finetune.console import say, show_table
 from finetune.errors import UserError
 from finetune.runs.files import atomic_file, shown
 from finetune.sweep.ledger import Record, ranking
-from finetune.sweep.space import plan_trial
+from finetune.sweep.space import key_of, plan_trial
 from finetune.sweep.trials import Sweep
 from finetune.tables.writers import write_csv
 
@@ -29,10 +29,12 @@ def summarise(sweep: Sweep, records: Sequence[Record]) -> None:
             "rank": str(next(places[record.metric])) if record.ranked else None,
             "run": record.name,
             "status": record.status,
+            "metric": record.metric or None,
+            "cv": record.score,
+            **{key: record.point.get(key) for key in keys},
+            "seconds": None if record.seconds is None else round(record.seconds),
+            "error": record.error,
         }
-        | {"metric": record.metric or None, "cv": record.score}
-        | {key: record.point.get(key) for key in keys}
-        | {"seconds": None if record.seconds is None else round(record.seconds), "error": record.error}
         for record in ranked
     ]
     failed = [record for record in ranked if record.status == "failed"]
@@ -50,6 +52,6 @@ def summarise(sweep: Sweep, records: Sequence[Record]) -> None:
     say(f"In {shown(sweep.folder)}: sweep.csv, and a run for each trial.")
     if ranked[0].ranked and len({record.metric for record in ranked if record.ranked}) == 1:
         best, _ = plan_trial(sweep.compose, sweep.fixed, ranked[0].point)
-        arguments = [each for each in best.arguments if each.lstrip("+").partition("=")[0] not in _SWEEP_ONLY]
+        arguments = [each for each in best.arguments if key_of(each) not in _SWEEP_ONLY]
         say(f"The best is {shown(sweep.folder / ranked[0].name)}. Its settings:")
         say(f"  {shlex.join([*sweep.command, *arguments])}")

@@ -91,7 +91,8 @@ class Sweep:
         """How many trials with the same layers come after this one."""
         if not self._will_train(trial):
             return 0
-        self._to_train -= Counter([layers := _layers_of(trial)])
+        layers = _layers_of(trial)
+        self._to_train -= Counter([layers])
         return self._to_train[layers]
 
     def _try(self, trial: Trial) -> Record:
