@@ -38,7 +38,8 @@ class Method:
     per_target: bool = False
 
     def __str__(self) -> str:
-        return " ".join([self.name, *["negative=true"] * self.negative, *["per_target=true"] * self.per_target])
+        flags = {"negative=true": self.negative, "per_target=true": self.per_target}
+        return " ".join([self.name, *(flag for flag, used in flags.items() if used)])
 
 
 # Simplest first. Negative weights are never chosen by score, since a nested score cannot expose their leak: a
@@ -81,9 +82,11 @@ class Blender:
             return self.ladder[0]
         behind = losses - losses[losses.mean(1).argmin()]
         error = behind.std(1, ddof=1) / np.sqrt(behind.shape[1])
-        return self.ladder[int((behind.mean(1) <= error + 1e-12 * np.abs(losses).min()).argmax())]
+        close_enough = behind.mean(1) <= error + 1e-12 * np.abs(losses).min()
+        return self.ladder[int(close_enough.argmax())]
 
     def blend(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """weights: [members, targets]. Returns [rows, targets]."""
         parts = (weights[member] * self.predictions[member, rows] for member in np.flatnonzero(weights.any(1)))
         return reduce(np.add, parts)
 
@@ -143,7 +146,7 @@ def blend(config: BlendConfig) -> Run:
             )
     if config.method == "rank":
         return _blend_ranks(config, members, started)
-    blender = Blender(members.metric, members.predictions, members.truth, Splits.of(members), not chances)
+    blender = Blender(members.metric, members.predictions, members.truth, Splits.of(members), by_target=not chances)
     asked = None if config.method == "auto" else Method(config.method, config.negative, config.per_target)
     fits = _fit_models(blender, asked)
     compared = {
@@ -166,7 +169,8 @@ def blend(config: BlendConfig) -> Run:
 def _blend_ranks(config: BlendConfig, members: Members, started: float) -> Run:
     """The mean of the members' ranks, each among its own out-of-fold predictions, so that no text's rank depends on
     the texts beside it."""
-    splits, (count, _, targets) = Splits.of(members), members.predictions.shape
+    splits = Splits.of(members)
+    count, _, targets = members.predictions.shape
     models = {}
     for name, blocks in splits.models():
         quantiles = np.nanquantile(members.predictions[:, splits.rows(blocks)], np.linspace(0, 1, _QUANTILES), axis=1)
@@ -206,7 +210,9 @@ def _show_climbs(members: Members, fit: Fit, climbed: Metric) -> None:
     sign = -1 if climbed.higher_is_better else 1
     for place, steps in enumerate(fit.climbs):
         say(f"Order of choice for {members.targets[place]}:" if fit.method.per_target else "Order of choice:")
-        rows = [(number, members.runs[s.member], s.share, sign * s.loss) for number, s in enumerate(steps, 1)]
+        rows = [
+            (number, members.runs[step.member], step.share, sign * step.loss) for number, step in enumerate(steps, 1)
+        ]
         show_table(["step", "run", "share", f"in-sample {climbed.name}"], rows[:_STEPS_SHOWN])
         if len(rows) > _STEPS_SHOWN:
             say(f"{len(rows) - _STEPS_SHOWN:,} more steps reach {rows[-1][-1]:,.4f}.")

@@ -109,7 +109,9 @@ class RowLosses:
         """shares: leading away from 0."""
         at = cache(lambda place: self._loss(blend + shares[place] * towards))
         # Most members do not help at all, which their smallest share shows.
-        low, high = 0, len(shares) - 1 if at(0) < now else 0
+        if not at(0) < now:
+            return at(0), shares[0]
+        low, high = 0, len(shares) - 1
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if at(middle + 1) < at(middle) else (low, middle)

@@ -44,8 +44,9 @@ class Combiner:
                 inputs = _by_rank(inputs, np.array(self.quantiles[target]))
             # Not a matrix product, whose rounding would depend on a row's neighbours.
             result[:, target] = (inputs * self.weights[:, target]).sum(1) + self.intercept[target]
-            for tree in self.trees[target] if self.trees else ():
-                result[:, target] += _walk(tree, inputs)
+            if self.trees:
+                for tree in self.trees[target]:
+                    result[:, target] += _walk(tree, inputs)
         # A weighted mean of probabilities needs no mending.
         return task.possible(result, predictions) if task and (self.trees or self.intercept.any()) else result
 
@@ -81,16 +82,15 @@ def _by_rank(predictions: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     """[rows, members] as ranks, stretched to the mean and spread of the members' own predictions."""
     ranks, far = np.linspace(0, 1, quantiles.shape[1]), 1e6
     ranks = np.concatenate([[-far], ranks, [1 + far]])  # Beyond the ends, order is still kept.
-    columns = [
-        np.interp(
-            values, np.concatenate([[knots[0] - far * np.ptp(knots)], knots, [knots[-1] + far * np.ptp(knots)]]), ranks
-        )
-        for values, knots in zip(predictions.T, quantiles, strict=True)
-    ]
+    columns = []
+    for values, knots in zip(predictions.T, quantiles, strict=True):
+        reach = far * np.ptp(knots)
+        columns.append(np.interp(values, np.concatenate([[knots[0] - reach], knots, [knots[-1] + reach]]), ranks))
     return quantiles.mean() + (np.column_stack(columns) - 0.5) * np.sqrt(12) * quantiles.mean(0).std()
 
 
 def _walk(tree: Tree, inputs: np.ndarray) -> np.ndarray:
+    """inputs: [rows, members + features]. Returns [rows]: the value of each row's leaf."""
     column, threshold, left, right = (np.array(tree[key]) for key in ("input", "threshold", "left", "right"))
     nodes, rows = np.zeros(len(inputs), int), np.arange(len(inputs))
     for _ in column:  # No path is longer than the tree.
@@ -131,7 +131,8 @@ class EnsemblePredictor(Predictor):
     def _prepare_member(self, index: int, rows: pd.DataFrame, model: str | None) -> Pending:
         member, predictor = self._member(index)
         ours, theirs = self.run.data, member.data
-        texts = theirs.text_columns[: -1 if member.task.compares else None]
+        # A comparison's second text may be left out, to score the first alone.
+        texts = theirs.text_columns[:-1] if member.task.compares else theirs.text_columns
         for name in (*texts, *theirs.features, *predictor.numeric, *predictor.extra):
             if name not in rows:
                 raise UserError(f'{member}, a member of {self.run}, needs the column "{name}". Add it to the table.')

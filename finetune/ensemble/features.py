@@ -74,13 +74,13 @@ class OwnInputs:
 
 
 def own_inputs(config: StackConfig, members: Members) -> OwnInputs:
-    features, tables, id_column = config.features, config.data, members.reference.data.id_column
+    features, tables, id_column = config.features, config.data, members.data.id_column
     names = [*features.text_columns, *features.columns]
     for name in names:
         if name in (*members.task.targets, "fold", id_column):
             raise UserError(f'"{name}" is a label, the fold or the id, so it cannot be a feature. Remove it.')
     data = Data(
-        id=tables.id or members.reference.data.id,
+        id=tables.id or members.data.id,
         text=features.text_columns,
         features=features.columns,
         encoding=tables.encoding,

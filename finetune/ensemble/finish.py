@@ -22,7 +22,7 @@ from finetune.runs.run import Run
 
 
 def nested_predictions(members: Members, models: Mapping[str, Combiner], own: OwnInputs | None = None) -> np.ndarray:
-    """Each fold as predicted by the model that was fitted on the other folds."""
+    """[rows, targets]: each fold as predicted by the model that was fitted on the other folds."""
     oof = np.full(members.truth.shape, np.nan)
     for name, combiner in models.items():
         if name != FINAL:
@@ -41,7 +41,8 @@ def finish(
     **facts: Any,
 ) -> Run:
     """Write the run, with `facts` in its metrics.json, and print its scores."""
-    kind, final = "blend" if isinstance(config, BlendConfig) else "stack", models[FINAL]
+    kind = "blend" if isinstance(config, BlendConfig) else "stack"
+    final = models[FINAL]
     used = [members.runs[index] for index in final.members]
     data = shared_inputs(members, used, own.data if own else None)
     group = next(filter(None, (run.config["cv"].get("group") for run in (members.reference, *members.runs))), None)
@@ -64,11 +65,8 @@ def finish(
     fitted, scored = _apply(final, members, np.arange(len(members.truth)), own), members.folds >= 0
     in_sample = members.score(fitted)
     # New text meets the final weights, so its grades are cut where those weights' own predictions say.
-    facts |= (
-        {"thresholds": cuts}
-        if (cuts := members.task.thresholds(members.metric, members.truth[scored], fitted[scored]))
-        else {}
-    )
+    if cuts := members.task.thresholds(members.metric, members.truth[scored], fitted[scored]):
+        facts["thresholds"] = cuts
     oof = nested_predictions(members, models, own)
     found = {name: {"validation": oof[members.folds == fold_of(name)]} for name in models if name != FINAL}
     found[FINAL] = {} if submission is None else {"test": submission}

@@ -38,6 +38,10 @@ class Members:
         return self.task.outputs
 
     @property
+    def data(self) -> Data:
+        return self.reference.data
+
+    @property
     def task(self) -> Task:
         return self.reference.task
 
@@ -54,7 +58,8 @@ def gather_members(patterns: list[str], out: str | None, metric: str | None) -> 
         run.require_complete()
     # A blend with any run of grades gives grades, whatever their order.
     reference = max(runs, key=lambda run: (not run.foreign, not run.foreign and run.task.gives_grades))
-    oofs, task, targets = _without_unshared_rows(runs), reference.task, reference.task.outputs
+    oofs = _without_unshared_rows(runs)
+    task, targets = reference.task, reference.task.outputs
     first = oofs[runs.index(reference)]
     ids = pd.Index(first[reference.data.id_column])
     truth, folds = task.labels(first), first["fold"].to_numpy()
@@ -155,12 +160,13 @@ def _shared_metric(runs: Sequence[Run]) -> str:
 def shared_inputs(members: Members, runs: Sequence[Run], own: Data | None = None) -> Data:
     """The columns that `runs` read, after the ensemble's `own`."""
     each = [own or Data(), *(run.data for run in runs)]
-    texts = _union(data.text_columns for data in each) or members.reference.data.text_columns
-    joined = next((data for data in [*each, members.reference.data] if data.join_on and data.join), Data())
+    texts = _union(data.text_columns for data in each) or members.data.text_columns
+    joined = next((data for data in [*each, members.data] if data.join_on and data.join), Data())
     # Where members joined different tables, none stands for all, and prediction asks for one.
     join = joined.join if all(data.join in (None, joined.join) for data in each) else None
     inputs = Data(text=texts, features=_union(data.features for data in each), join=join, join_on=joined.join_on)
-    ours, categories = members.reference.data, {name: names for data in each for name, names in data.categories.items()}
+    ours = members.data
+    categories = {name: names for data in each for name, names in data.categories.items()}
     if members.task.compares:
         if any(run.data.text != ours.text for run in runs if not run.foreign):
             raise UserError(
@@ -208,7 +214,7 @@ def submitted_rows(members: Members, runs: Sequence[Run], names: Sequence[str]) 
     if (empty := np.isnan(predictions).any(2)).any():
         place, row = np.argwhere(empty)[0]
         raise UserError(f'The submission.csv of {runs[place]} has no prediction for id "{ids[row]}". Fill it in.')
-    rows = pd.DataFrame({members.reference.data.id_column: ids})
+    rows = pd.DataFrame({members.data.id_column: ids})
     for run in (*runs, *members.runs):
         wanted = [name for name in (*names, *members.task.targets) if name not in rows]
         if not run.foreign and (theirs := run.test_rows) is not None and len(theirs) == len(ids):

@@ -47,8 +47,10 @@ def fit_ridge(
 
     reach: each input's standard deviation over all the folds, which needs no labels.
     """
+    if len(penalties) == 1:
+        return _ridge_path(inputs, labels, members, penalties, reach)[0]
     errors = np.zeros(len(penalties))
-    for fitted, held in splits if len(penalties) > 1 else ():
+    for fitted, held in splits:
         for place, model in enumerate(_ridge_path(inputs[fitted], labels[fitted], members, penalties, reach)):
             errors[place] += ((inputs[held] @ model.weights + model.intercept - labels[held]) ** 2).sum()
     return _ridge_path(inputs, labels, members, [penalties[int(errors.argmin())]], reach)[0]
@@ -134,7 +136,7 @@ def stack(config: StackConfig) -> Run:
             raise UserError("A stack of comparisons takes no features, which would favour a position. Remove them.")
         config = replace(config, features=replace(config.features, lengths=[]))
     elif config.features.lengths is None:
-        swapped = members.reference.data.swap  # Their lengths would make the order matter again.
+        swapped = members.data.swap  # Their lengths would make the order matter again.
         lengths = [name for name in shared_inputs(members, members.runs).text if name not in swapped]
         config = replace(config, features=replace(config.features, lengths=lengths))
     own, splits = own_inputs(config, members), Splits.of(members)
@@ -157,7 +159,7 @@ def _fit(config: StackConfig, members: Members, features: np.ndarray, splits: Sp
     rows, count = splits.rows(blocks), len(members.runs)
     known = ~np.isnan(features[rows])
     fill = np.where(known, features[rows], 0).sum(0) / np.maximum(known.sum(0), 1)
-    partners = members.task.order_when_swapped(members.reference.data.swap_targets)
+    partners = members.task.order_when_swapped(members.data.swap_targets)
     learned: list[Learned] = []
     for target, name in enumerate(members.targets):
         labelled = rows[~np.isnan(members.truth[rows][:, [target, partners[target]]]).any(1)]
@@ -179,9 +181,10 @@ def _fit(config: StackConfig, members: Members, features: np.ndarray, splits: Sp
             learned.append(fit_ridge(inputs, labels, count, inner, config.ridge.penalty, reach))
         else:
             learned.append(fit_trees(inputs, labels, count, inner, config.lightgbm))
-    weights, intercept = np.column_stack([each.weights for each in learned]), [each.intercept for each in learned]
+    weights = np.column_stack([each.weights for each in learned])
+    intercept = np.array([each.intercept for each in learned])
     trees = [each.trees for each in learned] if config.method == "lightgbm" else []
-    return Combiner(list(range(count)), weights, np.array(intercept), fill, trees)
+    return Combiner(list(range(count)), weights, intercept, fill, trees)
 
 
 def _influence(model: Combiner) -> tuple[str, list[list[float]]]:

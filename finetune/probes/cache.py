@@ -78,7 +78,10 @@ class EmbeddingCache:
         columns = list(dict.fromkeys([*data.text_columns, *settings.offset_columns, *settings.mention_columns]))
         text: list[object] = [data.text, data.template, data.cut_order, data.replace]
         # These are left out at the values that earlier embeddings were made with, so that those are still found.
-        text += ["normalize"] * data.normalize + [data.cut] * (data.cut != "start")
+        if data.normalize:
+            text.append("normalize")
+        if data.cut != "start":
+            text.append(data.cut)
         spans = [to_dict(span) for span in settings.spans.values()]
         key = digest([fingerprint(rows[columns]), text, spans, settings.max_length, settings.precision])
         return [self.folder / key / f"{name}-{layer}.safetensors" for layer in layers for name in settings.pooling]
@@ -96,8 +99,9 @@ class Embeddings:
             from finetune.probes.embedder import Embedder
 
             self._embedder = Embedder(name, config.data, config.embed, config.fast)
+            source = self._embedder.source
             # Opening a Hub model may have fetched it, or a new revision of it.
-            self._look_up(content, (self._embedder.source.depth, self._embedder.source.width))
+            self._look_up(content, (source.depth, source.width))
             self._missing = {
                 key: self._embedder.batcher(rows) for key, rows in tables.items() if key not in self._found
             }

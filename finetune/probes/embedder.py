@@ -33,6 +33,7 @@ class SpanBatcher(Batcher):
     """Its batches have one segment for each span of each text. Spans may overlap, so `keep` may repeat a token."""
 
     def __init__(self, encoded: Encoded, spans: np.ndarray, window: int | None) -> None:
+        """spans: [rows, spans, 2], each one's first token in its row and its count of tokens."""
         super().__init__(encoded, window=window)
         self._spans = spans
 
@@ -65,7 +66,7 @@ class Embedder:
 
     def batcher(self, rows: pd.DataFrame) -> Batcher:
         spans, window = self.settings.spans, self.source.position_limit
-        encoded = self.source.encode(rows, self.data, self.settings.max_length, ["span"] * bool(spans))
+        encoded = self.source.encode(rows, self.data, self.settings.max_length, ["span"] if spans else [])
         if spans:
             return SpanBatcher(encoded, span_tokens(encoded, rows, self.data, spans), window)
         return Batcher(encoded, window=window)

@@ -39,8 +39,12 @@ def fit_head(head: Head, inputs: Inputs, rows: np.ndarray, labels: Labels, rando
 
 
 def fit_temperature(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float]:
-    """What a head's held-out scores are best divided by to become probabilities, and their log loss then."""
-    metric, grid = replace(METRICS["log_loss"], one_choice=True), (scores.std() or 1) * np.geomspace(0.05, 50, 80)
+    """What a head's held-out scores are best divided by to become probabilities, and their log loss then.
+
+    scores and labels: [rows, outputs]. The temperature comes back as an array of one, to be stored with the head.
+    """
+    metric = replace(METRICS["log_loss"], one_choice=True)
+    grid = (scores.std() or 1) * np.geomspace(0.05, 50, 80)
     # As in Platt's scaling, one more row of each class keeps a few easy rows from making it overconfident.
     labels = (labels * len(labels) + 1) / (len(labels) + max(2, labels.shape[1]))
     losses = [metric.score(labels, chances(scores, each)) for each in grid]

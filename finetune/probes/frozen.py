@@ -33,13 +33,16 @@ def assemble(vectors: Sequence[np.ndarray], rows: pd.DataFrame, config: ProbeCon
     if config.head.scaling == "unit":
         for part in np.split(embeddings, np.cumsum([each.shape[2] for each in vectors[:-1]], dtype=int), axis=2):
             part /= np.linalg.norm(part, axis=2, keepdims=True).clip(1e-12)
-    features, compares = feature_values(rows, config.data), config.task == "comparisons"
+    features = feature_values(rows, config.data)
     if len(embeddings) == len(rows):
         return Inputs(embeddings, features, span_offsets(rows, config.data, config.embed.spans))
     first, second = embeddings[::2], embeddings[1::2]
-    turning = [first - second] if compares or config.data.swap_targets else []
-    merged = np.concatenate([*([] if compares else [(first + second) / 2]), *turning], axis=2)
-    return Inputs(merged, features, turning=first.shape[2] * len(turning))
+    if config.task == "comparisons":
+        return Inputs(first - second, features, turning=first.shape[2])
+    mean = (first + second) / 2
+    if config.data.swap_targets:
+        return Inputs(np.concatenate([mean, first - second], axis=2), features, turning=first.shape[2])
+    return Inputs(mean, features)
 
 
 class ProbePredictor(Predictor):

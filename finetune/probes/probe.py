@@ -40,9 +40,9 @@ class _ProbeTables(Tables):
     def __init__(self, config: ProbeConfig) -> None:
         columns = {"extra": config.embed.mention_columns, "numeric": config.embed.offset_columns}
         super().__init__(config.data, config.cv, config.metric, config.task, **columns)
-        self.config, embed = replace(config, data=self.data), config.embed
+        self.config = replace(config, data=self.data)
         self.contents = [backbone_fingerprint(name) for name in config.model.backbone]
-        self.inputs = {"model.backbone": " ".join(self.contents), "order of spans": ", ".join(embed.spans)}
+        self.inputs = {"model.backbone": " ".join(self.contents), "order of spans": ", ".join(config.embed.spans)}
 
     @cached_property
     def made_from(self) -> dict[str, Any]:
@@ -57,17 +57,23 @@ def probe(config: ProbeConfig) -> Run:
     config, stored = tables.config, stored_run("probe", tables.config, name, tables.made_from)
     texts = {"training": tables.rows} | ({} if tables.test is None else {"test": tables.test})
     # Mistakes are found before the folder is made, or the corrected command would find it taken.
-    _check_labels(tables, config)
+    if config.head.kind == "span_mlp":
+        _check_candidate_labels(tables)
     ancestors = [found for each in names for found in backbone_ancestors(each, tables)]
     splits = tables.split(config.seed, ancestors)
     pinned = [stored.at_revision(each) for each in names] if stored else names
-    read = {key: model_inputs(rows, config.data, config.task) for key, rows in texts.items()}
-    inputs_of, reading = {key: rows for key, (rows, _) in read.items()}, replace(config, data=read["training"][1])
-    backbones = [Embeddings(*each, inputs_of, reading) for each in zip(pinned, tables.contents, strict=True)]
+    backbones = _open_backbones(pinned, tables.contents, texts, config)
     _check_size(splits, sum(map(len, texts.values())), sum(each.width for each in backbones), config)
-    facts: dict[str, Any] = {"revisions": {key: each.revision for key, each in zip(names, backbones, strict=True)}}
+    revisions = {key: each.revision for key, each in zip(names, backbones, strict=True)}
     run = start_run(
-        "probe", config, tables.rows, tables.test, name=name, task=tables.task, inputs=tables.inputs, **facts
+        "probe",
+        config,
+        tables.rows,
+        tables.test,
+        name=name,
+        task=tables.task,
+        inputs=tables.inputs,
+        revisions=revisions,
     )
     with run.lock("probe", wait=True):
         if not _is_finished(run, tables):
@@ -80,9 +86,20 @@ def probe(config: ProbeConfig) -> Run:
     return run
 
 
-def _check_labels(tables: Tables, config: ProbeConfig) -> None:
-    data, rows, values = config.data, tables.rows, np.nan_to_num(tables.labels)
-    if config.head.kind == "span_mlp" and (row := first((values < 0).any(1) | (values.sum(1) > 1 + 1e-6))) is not None:
+def _open_backbones(
+    names: list[str], contents: list[str], tables: dict[str, pd.DataFrame], config: ProbeConfig
+) -> list[Embeddings]:
+    """`contents` are the backbones' fingerprints. Where a row is a pair, they read two inputs for it."""
+    texts = {}
+    for key, rows in tables.items():
+        texts[key], data = model_inputs(rows, config.data, config.task)
+    config = replace(config, data=data)
+    return [Embeddings(name, content, texts, config) for name, content in zip(names, contents, strict=True)]
+
+
+def _check_candidate_labels(tables: Tables) -> None:
+    data, rows, values = tables.data, tables.rows, np.nan_to_num(tables.labels)
+    if (row := first((values < 0).any(1) | (values.sum(1) > 1 + 1e-6))) is not None:
         raise UserError(
             f"head.kind=span_mlp chooses at most one candidate, but the row with id "
             f"{quoted(rows[data.id_column].iloc[row])} has the labels {values[row].tolist()}. Give 1 to the right "
@@ -114,8 +131,11 @@ def _check_size(splits: list[Split], texts: int, width: int, config: ProbeConfig
 
 
 def _is_finished(run: Run, tables: Tables) -> bool:
-    files = [*run.model_names, *["submission.csv"] * (tables.test is not None)]
-    files += ["oof.csv"] * bool((tables.folds >= 0).any())
+    files = list(run.model_names)
+    if tables.test is not None:
+        files.append("submission.csv")
+    if (tables.folds >= 0).any():
+        files.append("oof.csv")
     return run.complete and all((run.path / name).exists() for name in files)
 
 
@@ -136,17 +156,19 @@ def _fit_models(run: Run, inputs: Inputs, tables: Tables, splits: list[Split], c
         blocks = np.zeros(len(tables.rows), int)
         blocks[train] = held_out_blocks(tables.copies[train], None if groups is None else groups[train])
         fit = partial(_fit, blocks=blocks, inputs=inputs, tables=tables, random=random)
-        arrays = fit(train, config)
+        arrays = fit(train, config.head)
         if tables.task.gives_chances:
             fitted, held = _inner_split(train, blocks, tables)
-            tried = [config]
+            heads = [config.head]
             if tables.compares:  # A pair that is left out shares its texts with others, which favours a small penalty.
                 penalties = config.head.penalty or arrays["penalty"][0] * np.logspace(0, 3, 4)
-                tried = [replace(config, head=replace(config.head, penalty=[each])) for each in penalties]
-            scores = [apply_head(config.head.kind, fit(fitted, each), inputs, held) for each in tried]
+                heads = [replace(config.head, penalty=[each]) for each in penalties]
+            scores = [apply_head(head.kind, fit(fitted, head), inputs, held) for head in heads]
             temperatures, losses = zip(*(fit_temperature(each, tables.labels[held]) for each in scores), strict=True)
             best = int(np.argmin(losses))
-            arrays = (fit(train, tried[best]) if tables.compares else arrays) | {"temperature": temperatures[best]}
+            if tables.compares:
+                arrays = fit(train, heads[best])
+            arrays["temperature"] = temperatures[best]
         with atomic_folder(run.path / split.name) as folder:
             save_file({name: np.ascontiguousarray(each) for name, each in arrays.items()}, folder / "head.safetensors")
             write_fitted(folder, split.fitted)
@@ -155,19 +177,18 @@ def _fit_models(run: Run, inputs: Inputs, tables: Tables, splits: list[Split], c
 
 
 def _fit(
-    rows: np.ndarray,
-    config: ProbeConfig,
-    blocks: np.ndarray,
-    inputs: Inputs,
-    tables: Tables,
-    random: np.random.Generator,
+    rows: np.ndarray, head: Head, blocks: np.ndarray, inputs: Inputs, tables: Tables, random: np.random.Generator
 ) -> Arrays:
     values = tables.labels[rows]
-    if inputs.turning:  # Both orders of each row, so that the head favours neither.
-        values = np.vstack([values, tables.task.mirrored(values, config.data.swap_targets)]) - 0.5 * tables.compares
-        inputs, rows, both = inputs.in_both_orders(rows), np.tile(rows, 2), np.arange(2 * len(rows))
-        return fit_head(config.head, inputs, both, Labels(values, tables.weights[rows], blocks[rows]), random)
-    return fit_head(config.head, inputs, rows, Labels(values, tables.weights[rows], blocks[rows]), random)
+    if not inputs.turning:
+        return fit_head(head, inputs, rows, Labels(values, tables.weights[rows], blocks[rows]), random)
+    # Both orders of each row, so that the head favours neither.
+    values = np.vstack([values, tables.task.mirrored(values, tables.data.swap_targets)])
+    if tables.compares:  # A tie gets the score 0, whose sigmoid is a half.
+        values = values - 0.5
+    twice = np.tile(rows, 2)
+    labels = Labels(values, tables.weights[twice], blocks[twice])
+    return fit_head(head, inputs.in_both_orders(rows), np.arange(len(twice)), labels, random)
 
 
 def _inner_split(train: np.ndarray, blocks: np.ndarray, tables: Tables) -> tuple[np.ndarray, np.ndarray]:

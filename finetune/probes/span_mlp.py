@@ -17,7 +17,7 @@ _NUMERIC_WIDTH = 32
 
 
 class Scorer(nn.Module):
-    """`predict.probe_heads` applies the state dict by these layers' names."""
+    """`stored_heads.py` applies the state dict by these layers' names."""
 
     def __init__(self, columns: int, numeric: int, settings: MLP) -> None:
         super().__init__()
