@@ -81,8 +81,8 @@ def read_search(given: Any, sweep: Sweep, trials: Sequence[Trial]) -> Search:
     if not sweep.space:
         raise UserError("There is nothing to search. Give a range, such as 'train.lr=tag(log,interval(1e-5,1e-4))'.")
     configs = [trial.config for trial in trials if trial.config is not None]
-    if len({getattr(config, "metric", None) for config in configs}) > 1:
-        raise UserError("A search follows one metric. Give `metric` one value.")
+    if "metric" in sweep.space or len({getattr(config, "metric", None) for config in configs}) > 1:
+        raise UserError("A search follows one metric. Give `metric` one plain value, such as metric=mae.")
     if any(hasattr(config, "cv") and config.cv.folds == 0 for config in configs):
         raise UserError("A search follows the CV score, and cv.folds=0 gives none. Use folds.")
     if settings.sampler.kind == "cmaes" and all(isinstance(each, Choices) for each in sweep.space.values()):

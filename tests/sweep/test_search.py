@@ -85,6 +85,7 @@ def test_a_recipe_may_hold_the_search(sweep):
     [
         (["hydra/sweeper=optuna"], "nothing to search"),
         ([*SEARCH, "metric=mae,rmse"], "one metric"),
+        ([*SEARCH, "metric=choice(mae)"], "one metric"),
         ([*SEARCH, "cv.folds=0"], "gives none"),
         ([*SEARCH, "model.dropout=interval(0,2)"], "at most 0.99"),
         ([*SEARCH, "hydra.sweeper.n_trials=0"], "at least 1"),
