@@ -92,7 +92,7 @@ def _read(
     """Group choices, values, keys to reset, and the keys whose value refers to another setting."""
     for folder in config_dirs:
         if not Path(folder).is_dir():
-            raise UserError(f"The config folder {folder} does not exist.")
+            raise UserError(f"The config folder {folder} does not exist. Check the path.")
     cls = command.settings
     choices: dict[str, str | None] = {}
     settings: dict[Key, Any] = {}

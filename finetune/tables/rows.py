@@ -137,7 +137,7 @@ class _Reader:
                 yield piece, frame_of({name: _for_pandas(cells) for name, cells in columns.items()})
             totals.check()
             if count == start and not (self.labels == "none" and isinstance(each, pd.DataFrame)):
-                raise NoRows(f"{source_name(each)} has no rows of data.")
+                raise _no_rows(each)
             if not has_text:
                 empty = f'{source_name(each)}: "{self.texts[0]}" is empty in every row.'
                 if self.labels == "required":
@@ -202,10 +202,14 @@ class _Reader:
                 keys.append(self._keys(piece, key))
                 places.append(piece)
         if not frames:
-            raise UserError(f"{source_name(self.data.join)} has no rows of data.")
+            raise _no_rows(self.data.join)
         index = keys[0].append(keys[1:])
         check_repeats(index.to_series(), places, key, "The second table needs one row for each key.")
         return index, pd.concat(frames, ignore_index=True)
+
+
+def _no_rows(source: Any) -> UserError:
+    return UserError(f"{source_name(source)} has no rows of data. Add some, or name another table.")
 
 
 def _warn_of_unused_id(piece: Piece) -> None:
