@@ -159,6 +159,11 @@ class Task:
         """Where new predictions become grades, from held-out ones."""
         return (METRICS["qwk"] if self.gives_grades else metric).fit(truth, predictions)
 
+    @property
+    def plain_thresholds(self) -> list[Thresholds] | None:
+        """Those that need no held-out predictions."""
+        return None
+
     def summarise(self, name: str, truth: np.ndarray, predictions: np.ndarray, folds: np.ndarray) -> dict[str, Any]:
         """The scores of out-of-fold predictions. Rows in fold -1, and rows not predicted yet, are not scored."""
         metric, scored = self.metric(name), (folds >= 0) & ~np.isnan(predictions).any(1)
@@ -192,6 +197,10 @@ class Grades(Task):
         return cls(
             list(data.targets), halfway=[halfway_thresholds(each) for each in rows[data.targets].to_numpy(float).T]
         )
+
+    @property
+    def plain_thresholds(self) -> list[Thresholds]:
+        return self.halfway
 
     def labels(self, rows: pd.DataFrame) -> np.ndarray:
         """A value that only rows of weight 0 have is no grade."""

@@ -11,7 +11,7 @@ import pandas as pd
 from finetune.config.data import Data
 from finetune.console import say
 from finetune.errors import UserError
-from finetune.runs.files import atomic_file, fold_of, reading
+from finetune.runs.files import atomic_file, reading
 from finetune.runs.oof import places_of, read_oof
 from finetune.runs.run import Run
 from finetune.tables.cells import first, quoted
@@ -110,7 +110,7 @@ def held_out_predictions(run: Run) -> pd.DataFrame | None:
     """A table like oof.csv that shows how far off the run is on unseen rows: its own, or the one that it inherited."""
     if (path := run.path / INHERITED_OOF).exists():
         return read_oof(path, run.data, run.task)
-    return run.require_oof() if any(fold_of(name) >= 0 for name in run.model_names) else None
+    return run.require_oof() if run.has_folds else None
 
 
 def whose_scores(record: Mapping[str, Any]) -> str | None:

@@ -57,7 +57,7 @@ def write_results(run: Run, oof: np.ndarray | None, test: np.ndarray | None, *, 
             record |= run.score_oof(frame)
         if test is not None and (rows := run.test_rows) is not None:
             ids = rows[data.id_column]
-            cuts = (record | extra).get("thresholds") or getattr(task, "halfway", None)
+            cuts = (record | extra).get("thresholds") or task.plain_thresholds
             if task.gives_grades:
                 _write_table(prediction_frame(ids, test, task), run.path / UNROUNDED, keep=finished)
             submission = prediction_frame(ids, test, task, cuts if task.gives_grades else None)

@@ -160,7 +160,7 @@ class Run:
 
     def thresholds(self) -> list[Thresholds]:
         """Where this run's predictions become grades."""
-        if found := self.metrics.get("thresholds") or getattr(self.task, "halfway", None):
+        if found := self.metrics.get("thresholds") or self.task.plain_thresholds:
             return found
         raise UserError(f"{self} has no thresholds for grades. Make it with task=grades, or with folds and metric=qwk.")
 
@@ -193,6 +193,10 @@ class Run:
     def model_names(self) -> list[str]:
         """The models that the run has once it is complete: `fold-0`, ..., `full-0`, ..."""
         return self.manifest["models"]
+
+    @property
+    def has_folds(self) -> bool:
+        return any(fold_of(name) >= 0 for name in self.model_names)
 
     @property
     def predicting_models(self) -> list[str]:
@@ -268,7 +272,7 @@ class Run:
         self.require_complete()
         if not self.exported and (name := self.metrics.get("inherited_from")):
             raise UserError(f"{self} is a refit, so it has no out-of-fold predictions of its own. Use {name}.")
-        if not self.exported and not any(name.startswith("fold-") for name in self.model_names):
+        if not self.exported and not self.has_folds:
             raise UserError(f"{self} has no folds, so no out-of-fold predictions. Make it with cv.folds of 2 or more.")
         raise UserError(self._lacks("oof.csv"))
 

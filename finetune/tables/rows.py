@@ -23,7 +23,7 @@ from finetune.tables.writers import restore
 Labels = Literal["required", "optional", "none"]
 
 MOST_ROWS = 5_000_000
-"""Held in memory at once. `stream_rows` has no limit."""
+"""Held in memory at once. `stream_pieces` has no limit."""
 
 _PIECE_ROWS = 50_000
 
@@ -53,24 +53,13 @@ def load_rows(
     return rows
 
 
-def stream_rows(
-    source: Any,
-    data: Data,
-    *,
-    labels: Labels,
-    extra: Sequence[str] = (),
-    numeric: Sequence[str] = (),
-    chunk_rows: int = 10_000,
-) -> Iterator[pd.DataFrame]:
-    """`load_rows` a chunk at a time, in constant memory, and so without the check for repeated ids."""
-    for _, frame in _Reader(data, labels, extra, numeric).read(source, chunk_rows, limited=False):
-        yield frame
-
-
 def stream_pieces(
     source: Any, data: Data, *, extra: Sequence[str], numeric: Sequence[str], keep: Sequence[str], chunk_rows: int
 ) -> Iterator[tuple[Piece, pd.DataFrame]]:
-    """`stream_rows` without labels. Each frame comes with its piece, which holds the `keep` columns as they are."""
+    """`load_rows` without labels, a chunk at a time, in constant memory.
+
+    Each frame comes with its piece, which holds the `keep` columns as they are.
+    """
     reader = _Reader(data, "none", extra, numeric)
     reader.keep(keep)
     return reader.read(source, chunk_rows, limited=False)
@@ -137,7 +126,7 @@ class _Reader:
                 yield piece, frame_of({name: _for_pandas(cells) for name, cells in columns.items()})
             totals.check()
             if count == start and not (self.labels == "none" and isinstance(each, pd.DataFrame)):
-                raise _no_rows(each)
+                raise NoRows(_no_rows(each))
             if not has_text:
                 empty = f'{source_name(each)}: "{self.texts[0]}" is empty in every row.'
                 if self.labels == "required":
@@ -202,14 +191,14 @@ class _Reader:
                 keys.append(self._keys(piece, key))
                 places.append(piece)
         if not frames:
-            raise _no_rows(self.data.join)
+            raise UserError(_no_rows(self.data.join))
         index = keys[0].append(keys[1:])
         check_repeats(index.to_series(), places, key, "The second table needs one row for each key.")
         return index, pd.concat(frames, ignore_index=True)
 
 
-def _no_rows(source: Any) -> UserError:
-    return UserError(f"{source_name(source)} has no rows of data. Add some, or name another table.")
+def _no_rows(source: Any) -> str:
+    return f"{source_name(source)} has no rows of data. Add some, or name another table."
 
 
 def _warn_of_unused_id(piece: Piece) -> None:

@@ -4,12 +4,13 @@ import pytest
 
 from finetune.config.data import Data
 from finetune.errors import UserError
-from finetune.tables.rows import load_rows, stream_rows
+from finetune.tables.rows import load_rows
+from tests.tables.streaming import stream_rows
 
 
 def read(chunk_rows=100, **columns):
     frame = pd.DataFrame(columns).assign(text="x")
-    chunks = stream_rows(frame, Data(text=["text"], targets=list(columns)), labels="required", chunk_rows=chunk_rows)
+    chunks = stream_rows(frame, Data(text=["text"], targets=list(columns)), labelled=True, chunk_rows=chunk_rows)
     return pd.concat(chunks)["y"].tolist()
 
 

@@ -8,8 +8,9 @@ from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.tables.copies import fingerprint, text_keys
 from finetune.tables.numeric import NotANumber
-from finetune.tables.rows import load_rows, stream_rows
+from finetune.tables.rows import load_rows
 from finetune.tables.writers import write_csv
+from tests.tables.streaming import stream_rows
 
 ESSAYS = pd.DataFrame({"key": ["p1", "p2 ", "p1"], "text": list("abc"), "y": [1, 2, 3], "age": [9, None, 11]})
 PROMPTS = pd.DataFrame({"key": ["p2", "p1", "p3"], "title": ["two", "one", "three"], "level": ["2,5", "1", "3"]})
@@ -19,7 +20,7 @@ JOINED = Data(text=["text", "title"], targets=["y"], features=["level"], join=PR
 
 def test_rows_are_numbered_across_sources_and_chunks():
     assert load_rows([ESSAYS, ESSAYS], DATA, labels="required")["id"].tolist() == list("012345")
-    chunks = stream_rows([ESSAYS, ESSAYS], DATA, labels="none", chunk_rows=2)
+    chunks = stream_rows([ESSAYS, ESSAYS], DATA, chunk_rows=2)
     assert ["".join(chunk["id"]) for chunk in chunks] == ["01", "2", "34", "5"]
 
 
@@ -155,7 +156,7 @@ def test_row_numbers_are_not_passed_off_as_the_files_own_ids(tmp_path, capsys):
     (file := tmp_path / "test.csv").write_text("ID,text\n7,a\n3,b\n")
     data = Data(text=["text"], targets=["y"])
     load_rows(file, data, labels="optional")
-    list(stream_rows(file, data, labels="none", chunk_rows=1))
+    list(stream_rows(file, data, chunk_rows=1))
     assert capsys.readouterr().out.count("is the row number") == 2
     load_rows(file, Data(id="id", text=["text"]), labels="optional")
     assert not capsys.readouterr().out

@@ -19,7 +19,8 @@ from openpyxl import Workbook
 from finetune.config.data import Data
 from finetune.errors import UserError
 from finetune.tables import cells, rows, textfile
-from finetune.tables.rows import load_rows, stream_rows
+from finetune.tables.rows import load_rows
+from tests.tables.streaming import stream_rows
 
 DATA = Data(id="id", text=["my text"], targets=["score"])
 CLEAN = pd.DataFrame(
@@ -92,7 +93,7 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_it_was_saved_gives_the_clean_rows(load, tmp_path, name):
     pd.testing.assert_frame_equal(load(SAVED[name], name), CLEAN, check_exact=True)
-    chunks = list(stream_rows(tmp_path / name, DATA, labels="required", chunk_rows=3))
+    chunks = list(stream_rows(tmp_path / name, DATA, labelled=True, chunk_rows=3))
     assert [len(chunk) for chunk in chunks] == [3, 1]
     pd.testing.assert_frame_equal(pd.concat(chunks, ignore_index=True), CLEAN, check_exact=True)
 
@@ -398,7 +399,7 @@ def test_too_many_rows_are_refused_but_stream(monkeypatch):
     monkeypatch.setattr(rows, "MOST_ROWS", 7)
     with pytest.raises(UserError, match="limit of 7 rows"):
         load_rows([CLEAN, CLEAN], DATA, labels="none")
-    assert sum(map(len, stream_rows([CLEAN, CLEAN], DATA, labels="none"))) == 8
+    assert sum(map(len, stream_rows([CLEAN, CLEAN], DATA))) == 8
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
@@ -410,7 +411,7 @@ def test_streaming_takes_no_more_memory_for_more_rows(tmp_path, name):
         write.get(name, lambda path: frame.to_json(path, orient="records", lines=True))(tmp_path / name)
         before = pa.total_allocated_bytes()
         tracemalloc.start()
-        chunks = stream_rows(tmp_path / name, DATA, labels="none", chunk_rows=500)
+        chunks = stream_rows(tmp_path / name, DATA, chunk_rows=500)
         most = max(pa.total_allocated_bytes() - before for _ in chunks) + tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
