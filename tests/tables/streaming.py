@@ -1,10 +1,7 @@
-from dataclasses import replace
-
-from finetune.tables.rows import stream_pieces
+from finetune.tables.rows import _Reader
 
 
 def stream_rows(source, data, chunk_rows=10_000, labelled=False):
-    """The frames of `stream_pieces`. With `labelled`, it reads the targets as further numbers."""
-    numeric = data.targets if labelled else []
-    pieces = stream_pieces(source, replace(data, targets=[]), extra=[], numeric=numeric, keep=[], chunk_rows=chunk_rows)
-    return (frame for _, frame in pieces)
+    """A table's checked rows, in chunks small enough to show what is lost between two."""
+    reader = _Reader(data, "required" if labelled else "none", (), ())
+    return (frame for _, frame in reader.read(source, chunk_rows, limited=False))
