@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from finetune.config.data import MetricName, Quoting
 from finetune.config.parse import AS_TYPED, limits
 from finetune.config.rules import Conflicts, Idle, idle_file_settings, missing
 from finetune.config.training import Fast
 from finetune.errors import user_path
+
+Unit = Literal["sentence", "word", "paragraph"]
 
 _PAGES = (".html", ".htm")
 
@@ -84,6 +86,8 @@ class ExplainConfig(NewRows):
     """`output` is a page, or a .csv, .jsonl or .parquet file."""
 
     keep: list[str] = field(default_factory=list, metadata=AS_TYPED)
+    # What is removed, one at a time.
+    unit: Unit = "sentence"
     # The text columns whose sentences are explained. By default, all.
     only: list[str] | None = field(default=None, metadata=AS_TYPED)
 

@@ -45,14 +45,16 @@ class Card:
         header |= {"base_model": backbone} if on_hub else {}
         base = backbone if on_hub else f"a {original.source.config.model_type} model"
         reads = " and ".join(_code(part.name) for part in self._tokens.parts)
+        outputs = ", ".join(map(_code, original.outputs)) + (", in that order" if len(original.outputs) > 1 else "")
+        needs = "onnxruntime and tokenizers" if self._onnx else "transformers"
         sections = [
             f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
             f"# {_code(name)}",
-            f"This model reads {reads}, and predicts {', '.join(map(_code, original.outputs))}, in that order. It is "
-            f"{base}, fine-tuned with finetune {__version__}. It reads up to {original.length:,} tokens.",
+            f"This model reads {reads}, and predicts {outputs}. It is {base}, fine-tuned with finetune {__version__} "
+            f"from a table of {len(original.trained.rows):,} rows. It reads up to {original.length:,} tokens.",
             *self._meaning(),
             "## Use",
-            f"Set `folder` to this model. It needs {'onnxruntime and tokenizers' if self._onnx else 'transformers'}.",
+            f"Set `folder` to this folder's path. It needs {needs}. `scores` has a row for each text.",
             f"```python\n{self._lines(name)}```",
             *self._caveats(),
             "## Scores",
@@ -118,14 +120,23 @@ class Card:
         inputs += ['    "features": np.array(features, np.float32),'] * bool(self._data.features)
         return "import numpy as np\nimport onnxruntime\nfrom tokenizers import Tokenizer", [
             'tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")',
-            *["tokenizer.encode_special_tokens = True  # A text's own [SEP] or </s> stays text."]
-            * self._tokens.splits_controls,
+            *self._encoding_lines(),
             f'session = onnxruntime.InferenceSession(f"{{folder}}/{FILE}")',
-            "tokens = tokenizer.encode_batch(texts)",
             "inputs = {",
             *inputs,
             "}",
             "scores = session.run(None, inputs)[0]",
+        ]
+
+    def _encoding_lines(self) -> list[str]:
+        spelt = self._tokens.splits_controls
+        return [
+            *(["# encode_special_tokens keeps a text's own [SEP] or </s> as text."] if spelt else []),
+            'if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later',
+            f"    tokens = tokenizer.compile().encode_batch(texts, encode_special_tokens={spelt})",
+            "else:",
+            f"    tokenizer.encode_special_tokens = {spelt}",
+            "    tokens = tokenizer.encode_batch(texts)",
         ]
 
     def _transformers_lines(self) -> tuple[str, list[str]]:
@@ -159,8 +170,13 @@ class Card:
         rows.append(("Test set" if alone else f"Test set, by the mean of the run's {count} models", record["test"]))
         if not (known := [(name, score) for name, score in rows if score is not None]):
             return ["The run had neither folds nor test labels, so this model has not been scored."]
-        table = [f"| | {record['metric']} |", "|---|---|", *(f"| {name} | {score:,.4f} |" for name, score in known)]
-        facts = ["These are the scores of the run that this model was exported from."]
+        metric = record["metric"] + (" (the mean of each target's RMSE)" if record["metric"] == "mcrmse" else "")
+        table = [f"| | {metric} |", "|---|---|", *(f"| {name} | {score:,.4f} |" for name, score in known)]
+        facts = ["These scores were measured in training, on rows that the models had not seen."]
+        if group := original.run.group:
+            facts.append(f"Each {_code(group)} stayed in one fold, so the cross-validation score is for new ones.")
+        if others := [f"{name} {score:,.4f}" for name, score in record.get("others", {}).items() if score is not None]:
+            facts.append(f"Also in cross-validation: {', '.join(others)}.")
         if record.get("inherited"):
             facts.append(
                 "The cross-validation scores are inherited: they were measured on fold models with the same "
@@ -169,29 +185,33 @@ class Card:
         if record["selected_on_validation"]:
             facts.append("Checkpoints were chosen on the validation rows, so those scores are somewhat optimistic.")
         if original.length != original.run_length:
-            facts.append(f"The run read up to {original.run_length:,} tokens.")
+            facts.append(f"Those models read up to {original.run_length:,} tokens.")
         return ["\n".join(table), " ".join(facts)]
 
     def _intervals(self) -> list[str]:
         """Of one width for every text, so that they need no code."""
         task = self._original.run.task
         try:
-            intervals = self._original.evidence.intervals.constant
+            varied = self._original.evidence.intervals
         except NoEvidence:
             return []
+        intervals = varied.constant
         if not (self._original.reads_as_the_run and (levels := list(filter(intervals.supports, _LEVELS)))):
             return []
         reaches = np.column_stack([intervals.reach(level) for level in levels])
         if isinstance(task, Classes):
             rule = "the true class is the likeliest one, or one with at least this probability"
-            lines = {"probability": 1 - reaches[0]}
+            lines = {"probability": [f"{1 - each:.3f}" for each in reaches[0]]}
         else:
             rule = f"the label lies within this distance of the {'chance' if task.compares else 'score'}"
-            lines = dict(zip(map(_code, task.outputs), reaches, strict=True))
+            lines = {
+                _code(name): [f"±{each:#,.4g}" for each in own] for name, own in zip(task.outputs, reaches, strict=True)
+            }
         table = [f"| | {' | '.join(f'{level:.0%}' for level in levels)} |", "|---" * (len(levels) + 1) + "|"]
-        table += [f"| {name} | {' | '.join(f'{each:,.4g}' for each in line)} |" for name, line in lines.items()]
-        about = f"For that share of new texts like the training texts, {rule}. This is from the run's held-out errors."
-        return ["## Intervals", "\n".join(table), about]
+        table += [f"| {name} | {' | '.join(line)} |" for name, line in lines.items()]
+        about = f"For this share of new texts that are like the training texts, {rule}:"
+        more = ["With `interval=0.9`, `finetune predict` fits the width to each text."] if varied.weights.any() else []
+        return ["## Intervals", about, "\n".join(table), *more]
 
 
 def _interleave(fixed: tuple[str, ...], columns: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ _OPSET = 17
 
 def require_onnx(*names: str) -> None:
     if not all(map(find_spec, names)):
-        raise UserError(f"format=onnx needs {' and '.join(names)}. Install with: pip install 'finetune[onnx]'")
+        raise UserError(f"format=onnx needs {' and '.join(names)}. Run: pip install {' '.join(names)}")
 
 
 class _ByPosition(nn.Module):

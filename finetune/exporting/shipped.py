@@ -52,9 +52,7 @@ def write_records(original: Original, folder: Path, settings: ExportConfig, inpu
         manifest | {"models": [original.name], "sources": {}, "made_from": {}, "exported": exported},
     )
     data = to_dict(replace(run.data, train=None, test=None, join=None))
-    write_yaml(
-        records / "config.yaml", {"data": data, "cv": {"group": run.config["cv"].get("group")}, "metric": run.metric}
-    )
+    write_yaml(records / "config.yaml", {"data": data, "cv": {"group": run.group}, "metric": run.metric})
     scores = {key: value for key, value in run.metrics.items() if key in (*_SCORES, *_ORIGIN)}
     write_json(records / "metrics.json", scores | {"complete": True})
     original.evidence.save(records, intervals=original.reads_as_the_run)

@@ -110,7 +110,8 @@ class _Writer:
                 )
             if (drift := self._try_graph(model)).within(lossy=True):
                 break
-        self.card.notes.append(f"{count} of its {total} linear layers are in int8, and the rest in float32.")
+        rest = ", and the rest in float32" if count < total else ""
+        self.card.notes.append(f"{count} of its {total} linear layers are in int8{rest}.")
         return drift
 
     def _try_graph(self, model: Any) -> Drift:

@@ -62,7 +62,7 @@ class LoadedRun(Run):
         """A row for each sentence of `source`, with its effect on each target. Keywords are the command's settings."""
         config = _parsed(ExplainConfig, "explain", settings)
         scoring = self.scoring(config.predicting(keep=config.keep))
-        explainer, chunks = Explainer(scoring, config.only), scoring.read(self._as_table(scoring, source))
+        explainer, chunks = Explainer(scoring, config.only, config.unit), scoring.read(self._as_table(scoring, source))
         parts = [part for chunk in chunks for part in explainer.split(chunk, _EXPLAINED_CHARACTERS)]
         return pd.concat([explainer.prepare(part)().frame() for part in parts], ignore_index=True)
 

@@ -1,4 +1,7 @@
-"""Each sentence's effect on a prediction: the score with that sentence, minus the score without it."""
+"""Each sentence's effect on a prediction: the score with that sentence, minus the score without it.
+
+Where the user asks for words or paragraphs, those stand in for sentences throughout.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +12,7 @@ from operator import itemgetter
 import numpy as np
 import pandas as pd
 
+from finetune.config.outputs import Unit
 from finetune.data.offsets import UNITS
 from finetune.errors import UserError, suggest
 from finetune.inference.scoring import Chunk, Scoring, refuse_clashes
@@ -17,7 +21,10 @@ from finetune.tables.cells import first, frame_of, quoted
 MOST_SENTENCES, MOST_CHARACTERS = 1000, 100_000
 """In one row. It is scored once for each sentence, so its cost grows with the square of its length."""
 
-_SHORTENED = re.compile(r"(\b(Mrs?|Ms|Dr|Prof|vs|e\.g|i\.e)|^\d\d?|(?P<initials>\b(etc|[^\W\d]\.[^\W\d])))\Z", re.M)
+# What comes before a full stop that ends no sentence, and before one that ends it only if a capital follows.
+_SHORTENED = re.compile(r"(\b(Mrs?|Ms|Dr|Prof|vs|ca|bzw|e\.g|i\.e)|^\d\d?|(?<!\S)[^\W\d]\. [^\W\d])\Z", re.M)
+_INITIALS = re.compile(r"\b(etc|[^\W\d]\.[^\W\d])\Z")
+_TWO_INITIALS = re.compile(r"(?<!\S)[^\W\d]\. [^\W\d]\.")
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Effects:
     chunk: Chunk
     # The run's name for each explained column, and the input's.
     columns: dict[str, str]
+    unit: Unit
     outputs: list[str]
     # [rows, outputs]: the whole texts' predictions.
     scores: np.ndarray
@@ -38,15 +46,15 @@ class Effects:
         texts = [self.chunk.rows[name].tolist() for name in self.columns]
         cells = [texts[column][row][start:end] for row, column, start, end in self.sentences.tolist()]
         which = {"column": pd.array(list(self.columns.values()), "string")[columns]} if len(texts) > 1 else {}
-        places = which | {"sentence": pd.array(cells, "string"), "start": starts, "end": ends}
+        places = which | {self.unit: pd.array(cells, "string"), "start": starts, "end": ends}
         copied, values = self.chunk.take(rows).copied, dict(zip(self.outputs, self.values.T, strict=True))
         refuse_clashes(copied, places, values)
         return frame_of(copied | places | values)
 
 
 class Explainer:
-    def __init__(self, scoring: Scoring, only: Sequence[str] | None) -> None:
-        self._scoring, self._only = scoring, only
+    def __init__(self, scoring: Scoring, only: Sequence[str] | None, unit: Unit) -> None:
+        self._scoring, self._only, self._unit = scoring, only, unit
 
     @property
     def _columns(self) -> dict[str, str]:
@@ -73,7 +81,7 @@ class Explainer:
             "characters",
         )
         counts = np.bincount(self._sentences(chunk)[:, 0], minlength=len(chunk))
-        refuse(counts, MOST_SENTENCES, "sentences")
+        refuse(counts, MOST_SENTENCES, f"{self._unit}s")
         return counts
 
     def split(self, chunk: Chunk, characters: int) -> Iterator[Chunk]:
@@ -101,7 +109,7 @@ class Explainer:
         def effects() -> Effects:
             found = pending()
             values = np.where(needed[places, None], np.nan, found[wholes[sentences[:, 0]]] - found[places])
-            return Effects(chunk, columns, scoring.outputs, found[wholes], sentences, values)
+            return Effects(chunk, columns, self._unit, scoring.outputs, found[wholes], sentences, values)
 
         return effects
 
@@ -111,7 +119,7 @@ class Explainer:
             (row, column, *place)
             for row, cells in enumerate(texts)
             for column, text in enumerate(cells)
-            for place in sentences_of(text)
+            for place in sentences_of(text, self._unit)
         ]
         return np.array(found, np.int64).reshape(-1, 4)
 
@@ -130,9 +138,9 @@ class Explainer:
         return needed
 
 
-def sentences_of(text: str) -> Iterator[tuple[int, int]]:
+def sentences_of(text: str, unit: Unit = "sentence") -> Iterator[tuple[int, int]]:
     """Where each starts and ends, without the white space around it."""
-    ends = (found for found in UNITS["sentence"].finditer(text) if not _goes_on(text, found))
+    ends = (found for found in UNITS[unit].finditer(text) if not _goes_on(text, found))
     edges = [0, *(found.end() for found in ends), len(text)]
     for start, end in pairwise(edges):
         if inked := text[start:end].lstrip():
@@ -140,11 +148,13 @@ def sentences_of(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _goes_on(text: str, end: re.Match[str]) -> bool:
-    """Whether a full stop only closes a title, a list's number, or initials that a small letter follows."""
+    """Whether a full stop only closes a title, a list's number or an initial."""
     if not end[0].startswith(". ") or "\n" in end[0]:
         return False
-    found = _SHORTENED.search(text, max(0, end.start() - 6), end.start())
-    return bool(found and (not found["initials"] or text[end.end() : end.end() + 1].islower()))
+    before = max(0, end.start() - 6), end.start()
+    if _SHORTENED.search(text, *before) or _TWO_INITIALS.match(text, max(0, end.start() - 1)):
+        return True
+    return bool(_INITIALS.search(text, *before)) and text[end.end() : end.end() + 1].islower()
 
 
 def _cuts(texts: Sequence[str], sentences: np.ndarray) -> np.ndarray:

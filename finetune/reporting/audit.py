@@ -21,7 +21,7 @@ from finetune.tables.rows import load_rows
 from finetune.tables.sources import read_pieces, source_name
 from finetune.tasks import Classes, Task
 
-_MOST_SLICES_PRINTED = 20
+_MOST_SLICES_PRINTED = 8
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Audit:
         if self.coverage:
             say(str(self.coverage))
         if self.slices:
-            for table in map(self.slices.overview, self.slices.columns):
-                if len(table.rows) <= _MOST_SLICES_PRINTED + 1:
-                    table.show()
-            say("\n".join(self.slices.findings()))
+            for name in self.slices.columns:
+                self.slices.overview(name, _MOST_SLICES_PRINTED).show()
+            summary, *findings = self.slices.findings()
+            say("\n".join([f"{summary} They are marked *." if findings else summary, *findings]))
         if self.raters is not None:
             agreement_table(self.raters).show()
 
@@ -93,7 +93,10 @@ def with_matched_columns(config: Checks, names: list[str], rows: pd.DataFrame, d
     texts = [] if data.id else [each for each in [main_text(rows, data)] if each]
     as_saved = Data(id=config.id or data.id, encoding=config.encoding, quoting=config.quoting)
     settings, numeric = with_raters(as_saved, task, raters)
-    table = load_rows(config.data, settings, labels="none", extra=[*names, *texts], numeric=numeric)
+    try:
+        table = load_rows(config.data, settings, labels="none", extra=[*names, *texts], numeric=numeric)
+    except MissingColumn as error:
+        raise UserError(f"{error} The rows are matched by that column, so give it that name there.") from None
     places = places_of(rows[data.id_column], table, settings.id_column, name)
     if texts and ((places < 0).any() or first_other_text(rows, table.take(places), texts) is not None):
         raise UserError(

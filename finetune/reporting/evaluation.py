@@ -186,6 +186,9 @@ def _scores(run: Run, scored: Scored) -> list[dict[str, Any]]:
                 {"metric": metric.name, "target": name, "rows": int(known.sum()), **found, "cv": theirs.get(name)}
             )
     for other in task.related_metrics(metric.name):
+        # With one target, mcrmse is rmse.
+        if len(task.outputs) == 1 and other.name == ("rmse" if metric.name == "mcrmse" else "mcrmse"):
+            continue
         found = bootstrap.score(other, truth, scored.predictions).named("score")
         records.append({"metric": other.name, **whole, **found, "cv": _cv(run, other, truth)})
     return records

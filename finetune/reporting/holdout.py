@@ -34,7 +34,7 @@ class Holdout:
             )
         rater_columns(task, config.raters)
         self._elsewhere = columns_in_data(config, scoring.data.id)
-        self.group = config.group or run.config["cv"].get("group")
+        self.group = config.group or run.group
         chunk, self._as_given = self._read(scoring, sources, targets)
         self._as_named = replace(scoring.data, id=None if chunk.numbered else scoring.data.id)
         self.data = replace(run.data, id=self._as_named.id)
@@ -105,6 +105,17 @@ class Holdout:
                 f"Left out {len(ids):,} of {len(seen):,} rows, since the run was trained on {what}: {named}"
             )
             self._keep(~seen)
+        self._note_known_groups()
+
+    def _note_known_groups(self) -> None:
+        run, group = self._run, self.group
+        if group and group == run.group and not run.exported and group in run.rows:
+            groups = pd.Index(self._as_given[group].unique())
+            if known := int(groups.isin(run.rows[group]).sum()):
+                self.notes.append(
+                    f'{known:,} of these {len(groups):,} groups in "{group}" were also in training. The CV score is '
+                    "for new groups, which are usually harder."
+                )
 
     def checked_columns(self) -> pd.DataFrame:
         """Those of `by` and `raters`. What is wrong with the slices or the groups is found before the models run."""

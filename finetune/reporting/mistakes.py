@@ -103,7 +103,7 @@ def doubts_table(scored: Scored, doubts: pd.DataFrame, with_texts: bool) -> Tabl
             cells = [Cell(record["label"]), Cell(name), Cell(said, "number")]
         else:
             said = " to ".join(dict.fromkeys(number(record[end], like=like, fewer=2) for end in ("low", "high")))
-            cells = [Cell(name), Cell(f"{record['label']:,.6g}", "number"), Cell(said, "number")]
+            cells = [Cell(name), Cell(number(record["label"], like=like, fewer=2), "number"), Cell(said, "number")]
         text = " ".join(scored.rows[column].iloc[record["row"]][:400].split()) if column else ""
         rows.append([Cell(record["id"]), *cells, *[Cell(text[:70] + "…" * (len(text) > 70), "opening")] * bool(column)])
     header = (

@@ -26,6 +26,7 @@ from finetune.tables.writers import writer_for
 
 MOST_ROWS_ON_A_PAGE = 1000
 _MOST_OUTPUTS_ON_A_PAGE = 12
+_LONE = "A text of one {} is only compared with an empty text. To see what counts in it, add unit=word."
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,9 @@ def explain(config: ExplainConfig) -> Path:
     if not config.is_page:
         OutputFile(output).check([*sources, *listed(input_settings(run, join=config.join).join)])
     stages = Stages(run, config.predicting(keep=config.keep))
-    explainer = Explainer(stages.scoring, config.only)
+    explainer = Explainer(stages.scoring, config.only, config.unit)
     rows, sentences = _count(explainer, stages, sources, config)
+    lone = _LONE.format(config.unit) if config.unit != "word" and sentences < 1.5 * rows else ""
     done = Progress("Explaining", rows + sentences)
 
     def score(pending: Callable[[], Effects]) -> Effects:
@@ -66,14 +68,18 @@ def explain(config: ExplainConfig) -> Path:
 
     def write(parts: Iterator[Effects]) -> None:
         if config.is_page:
-            return write_page(output, "reasons.html", _page_parts(run, list(parts)) | {"table": source_name(sources)})
+            return write_page(
+                output, "reasons.html", _page_parts(run, list(parts)) | {"table": source_name(sources), "lone": lone}
+            )
         with OutputFile(output).replacing({}) as temporary:
             writer_for(temporary)((each.frame() for each in parts), temporary)
 
     parts = (part for chunk in stages.read(sources, whole=True) for part in explainer.split(chunk, stages.characters))
     with done:
         overlap(parts, explainer.prepare, score, write)
-    say(f"Wrote the effects of {sentences:,} sentences in {rows:,} rows to {output}.")
+    say(f"Wrote the effects of {sentences:,} {config.unit}s in {rows:,} rows to {output}.")
+    if lone:
+        say(lone)
     return output
 
 
@@ -102,6 +108,7 @@ def _page_parts(run: Run, parts: list[Effects]) -> dict[str, Any]:
     darkest = np.where(darkest > 0, darkest, np.where(sizes.any(0), sizes.max(0, initial=0), 1))
     return {
         "run": run,
+        "unit": parts[0].unit,
         "outputs": [names[each] for each in shown],
         "hidden": len(names) - len(shown),
         "darkest": [number(each, like=each, fewer=1) for each in darkest],
@@ -126,11 +133,10 @@ def _explained(run: Run, effects: Effects, shown: np.ndarray, darkest: np.ndarra
             shades = np.nan_to_num(values[place] / darkest).clip(-1, 1).round(2).tolist()
             columns[column].append(Sentence(gap, texts[column][start:end], shown_values, shades))
         scores = [
-            number(value, like=100 * like, fewer=1)
-            for value, like in zip(effects.scores[row, shown], darkest, strict=True)
+            number(value, like=like, fewer=1) for value, like in zip(effects.scores[row, shown], darkest, strict=True)
         ]
         if grades is not None:
             scores = [f"{score}, grade {grade:g}" for score, grade in zip(scores, grades[row], strict=True)]
         own_id, *kept = ((name, cells[row]) for name, cells in chunk.copied.items())
-        facts = " · ".join(f"{name} {cell}" for name, cell in kept)
+        facts = " · ".join(f"{name}: {cell}" for name, cell in kept)
         yield Explained(str(own_id[1]), facts, scores, dict(zip(effects.columns.values(), columns, strict=True)))

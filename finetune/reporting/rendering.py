@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from finetune.console import printable, show_table
+from finetune.console import printable, say, show_table
 from finetune.launcher import is_main_process
 from finetune.runs.files import write_text
 
@@ -43,6 +43,8 @@ class Table:
             return cell.text + " *" * ("marked" in cell.style) + f" ({cell.aside})" * bool(cell.aside)
 
         show_table([cell.text for cell in self.header], ([plain(cell) for cell in row] for row in self.rows))
+        if self.note:
+            say(self.note)
 
 
 def heading(names: Sequence[str], figures: Sequence[str]) -> list[Cell]:

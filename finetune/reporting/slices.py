@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from finetune.tables.rows import load_rows
 MOST_SLICES, MOST_SHOWN = 1000, 60
 EVERY_ROW, EMPTY = "(all rows)", "(empty)"
 _MOST_CLASSES, _MOST_FINDINGS, _MOST_LEVELS = 20, 10, 12
+_FIGURES = ["bias", "SMD", "gap to the other rows"]
 
 
 def slices_of(name: str, cells: "pd.Series[Any]") -> dict[str, np.ndarray]:
@@ -67,104 +69,106 @@ class Slices:
 
     scored: Scored
     frame: pd.DataFrame
-    # The columns whose slices span too few groups, so that rows were resampled.
-    by_rows: list[str]
 
     @classmethod
     def of(cls, scored: Scored, columns: Mapping[str, Mapping[str, np.ndarray]]) -> "Slices":
-        records, by_rows, outputs = [], [], _outputs(scored)
+        records, outputs, every = [], _outputs(scored), np.arange(len(scored.truth))
         terms = _terms(scored.truth[:, outputs], scored.given[:, outputs])
+        totals = cache(lambda bootstrap: bootstrap.sums(terms))
         for name, slices in columns.items():
-            bootstrap = scored.bootstrap
-            if scored.by_groups and np.median([bootstrap.count(rows) for rows in slices.values()]) < FEWEST_UNITS:
-                bootstrap = scored.by_rows
-                by_rows.append(name)
-            totals = bootstrap.sums(terms)
-            for value, rows in [(EVERY_ROW, np.arange(len(terms))), *slices.items()]:
+            for value, rows in [(EVERY_ROW, every), *slices.items()]:
+                # Only beside a large slice can the other rows be the fewer.
+                rest = np.setdiff1d(every, rows, assume_unique=True) if 20 * len(rows) > len(every) else None
+                sides = [rows] if rest is None or not len(rest) else [rows, rest]
+                few_groups = bool(scored.by_groups and min(map(scored.by_groups.count, sides)) < FEWEST_UNITS)
+                bootstrap = scored.by_rows if few_groups else scored.bootstrap
                 score = bootstrap.score(scored.metric, scored.truth, scored.decided, rows)
                 opening = {"by": name, "slice": value, "rows": len(rows), **score.named("score")}
-                biases = _biases(bootstrap, terms, totals, rows)
-                records += [opening | {"target": scored.task.names[each]} | next(biases) for each in outputs]
-        return cls(scored, pd.DataFrame(records), by_rows)
+                for output, figures in zip(outputs, _biases(bootstrap, terms, totals(bootstrap), sides), strict=True):
+                    records.append(opening | {"target": scored.task.names[output], **figures, "few_groups": few_groups})
+        return cls(scored, pd.DataFrame(records))
 
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(self.frame["by"]))
 
-    def overview(self, name: str) -> Table:
+    def overview(self, name: str, most: int = MOST_SHOWN) -> Table:
         """A line for each slice: with several targets, their biases alone."""
-        slices, note = self._shown(name)
-        targets = [record["target"] for record in slices[0]]
-        if len(targets) == 1:
-            return self.in_full(name)
-        rows = [
-            [*self._opening(each[0]), *(Cell(self._bias(record).text, self._bias(record).style) for record in each)]
-            for each in slices
-        ]
-        return Table(
-            heading([name], ["rows", self.scored.metric.name, *(f"bias in {each}" for each in targets)]), rows, note
-        )
+        slices, note = self._shown(name, most)
+        if len(slices[0]) == 1:
+            figures, rows = _FIGURES, [[*self._opening(record), *self._figures(record)] for (record,) in slices]
+        else:
+            figures = [f"bias in {record['target']}" for record in slices[0]]
+            rows = [[*self._opening(each[0]), *map(self._bias_alone, each)] for each in slices]
+        return Table(heading([name], ["rows", self.scored.metric.name, *figures]), rows, note)
 
-    def in_full(self, name: str) -> Table:
-        slices, note = self._shown(name)
-        several = len(slices[0]) > 1
-        rows = [
-            [
-                *([Cell(record["slice"]), Cell(record["target"])] if several else self._opening(record)),
-                self._bias(record),
-                figure(record, "smd", "+"),
-                figure(record, "gap", "+", self._like(record), "marked" * record["differs"]),
-            ]
-            for each in slices
-            for record in each
-        ]
-        figures = ["bias", "SMD", "gap to the other rows"]
-        header = (
-            heading([name, "target"], figures)
-            if several
-            else heading([name], ["rows", self.scored.metric.name, *figures])
-        )
-        return Table(header, rows, note)
+    def by_target(self, name: str) -> Table | None:
+        """All that `overview` leaves out where there are several targets."""
+        slices, _ = self._shown(name, MOST_SHOWN)
+        rows = [[self._name(each), Cell(each["target"]), *self._figures(each)] for own in slices for each in own]
+        return Table(heading([name, "target"], _FIGURES), rows) if len(rows) > len(slices) else None
 
     def findings(self) -> list[str]:
-        """The clearest gaps in words, after how many there are."""
+        """How many gaps stand out, and then the clearest in words."""
         slices = self.frame[self.frame["slice"] != EVERY_ROW]
-        columns = slices.groupby(["by", "target"])["gap"]
-        # A column of two slices is one comparison, seen from either side.
-        mirrored = (columns.transform("size") == 2) & (columns.rank(method="first") == 2)
+        # A column of two slices is one comparison, which is told from the side that is further off.
+        sizes = slices["bias"].abs().groupby([slices["by"], slices["target"]])
+        mirrored = (sizes.transform("size") == 2) & (sizes.rank(method="first") == 1)
         tested = slices[slices["gap_low"].notna() & ~mirrored]
         if not len(tested):
             return [f"No slices can be compared: that takes two in a column, each of {FEWEST_UNITS} rows or more."]
         found = tested[tested["differs"]]
-        lines = [
-            f"The bias differs from the other rows' in {len(found):,} of {len(tested):,} "
-            f"comparison{'s' * (len(tested) > 1)}. Chance alone marks one in twenty."
-        ]
+        if not len(found):
+            return ["No slice's bias differs clearly from the other rows'."]
+        summary = f"Gaps in bias that stand out: {len(found):,}"
+        summary += f" of {len(tested):,}. By chance, one in twenty would." if len(tested) > 1 else "."
         strength = found["gap"].abs() / (found["gap_high"] - found["gap_low"])
-        for record in found.loc[strength.sort_values(ascending=False).index[:_MOST_FINDINGS]].to_dict("records"):
-            like = self._like(record)
-            gap, size = figure(record, "gap", "+", like), number(abs(record["gap"]), like=like, fewer=1)
-            lines.append(
-                f"{record['by']} = {record['slice']}: against its labels, {record['target']} is predicted {size} "
-                f"{'higher' if record['gap'] > 0 else 'lower'} than in the other rows ({gap.aside})."
-            )
-        return lines
+        clearest = found.loc[strength.sort_values(ascending=False).index[:_MOST_FINDINGS]].to_dict("records")
+        return [summary, *map(self._in_words, clearest)]
 
-    def _shown(self, name: str) -> tuple[list[list[dict[Any, Any]]], str]:
+    def _in_words(self, record: Mapping[Any, Any]) -> str:
+        def off(bias: float) -> str:
+            return f"{number(abs(bias), like=self._like(record), fewer=1)} too {'high' if bias > 0 else 'low'}"
+
+        caution = " It may not hold for other groups." if record["few_groups"] else ""
+        return (
+            f"{record['by']} = {record['slice']}: {record['target']} is predicted {off(record['bias'])}, and in the "
+            f"other rows {off(record['bias'] - record['gap'])}.{caution}"
+        )
+
+    def _shown(self, name: str, most: int) -> tuple[list[list[dict[Any, Any]]], str]:
+        """Each slice's records. A few slices keep their order, and many are the largest, worst first."""
         records, count = self.frame[self.frame["by"] == name].to_dict("records"), len(_outputs(self.scored))
-        slices = [records[start : start + count] for start in range(0, len(records), count)]
-        largest = sorted(sorted(range(len(slices)), key=lambda place: -slices[place][0]["rows"])[: MOST_SHOWN + 1])
-        notes = [f"The largest {MOST_SHOWN} of {len(slices) - 1:,} slices."] * (len(largest) < len(slices))
-        if name in self.by_rows:
-            notes.append(f'Its slices span too few groups of "{self.scored.group}", so rows were resampled.')
-        return [slices[place] for place in largest], " ".join(notes)
+        whole, *slices = (records[start : start + count] for start in range(0, len(records), count))
+        notes = []
+        if (total := len(slices)) > _MOST_LEVELS:
+            largest = sorted(slices, key=lambda each: -each[0]["rows"])[:MOST_SHOWN]
+            slices = sorted(largest, key=lambda each: -self.scored.metric.as_loss(each[0]["score"]))[:most]
+            among = f"the largest {len(largest)} of {total:,}" if len(largest) < total else f"the {total}"
+            which = f"The worst {len(slices)} scores" if len(slices) < len(largest) else "The worst score comes first"
+            notes.append(f"{which}, of {among} slices.")
+        if any(each[0]["few_groups"] for each in slices):
+            notes.append(
+                f'† The slice, or the other rows, span fewer than {FEWEST_UNITS} groups of "{self.scored.group}". Its '
+                "intervals resample rows, and hold for these groups only."
+            )
+        return [whole, *slices], " ".join(notes)
+
+    def _name(self, record: Mapping[Any, Any]) -> Cell:
+        if record["slice"] == EVERY_ROW:
+            return Cell(EVERY_ROW, "quiet")
+        return Cell(f"{record['slice']} †" if record["few_groups"] else record["slice"])
 
     def _opening(self, record: Mapping[Any, Any]) -> list[Cell]:
-        name = Cell(record["slice"], "quiet" * (record["slice"] == EVERY_ROW))
-        return [name, counted(record["rows"]), figure(record, "score", like=self.scored.score.value)]
+        return [self._name(record), counted(record["rows"]), figure(record, "score", like=self.scored.score.value)]
 
-    def _bias(self, record: Mapping[Any, Any]) -> Cell:
-        return figure(record, "bias", "+", self._like(record), "marked" * record["differs"])
+    def _figures(self, record: Mapping[Any, Any]) -> list[Cell]:
+        like, mark = self._like(record), "marked" if record["differs"] else ""
+        return [figure(record, "bias", "+", like), figure(record, "smd", "+"), figure(record, "gap", "+", like, mark)]
+
+    def _bias_alone(self, record: Mapping[Any, Any]) -> Cell:
+        bias, _, gap = self._figures(record)
+        return Cell(bias.text, gap.style)
 
     def _like(self, record: Mapping[Any, Any]) -> float:
         return float(self.scored.spreads[self.scored.task.names.index(record["target"])])
@@ -187,9 +191,14 @@ def _terms(truth: np.ndarray, given: np.ndarray) -> np.ndarray:
     return np.stack([known, labels, predictions, labels**2, predictions**2], axis=-1)
 
 
-def _biases(bootstrap: Bootstrap, terms: np.ndarray, totals: np.ndarray, rows: np.ndarray) -> Iterator[dict[str, Any]]:
-    """For each output. The SMD is the bias over the pooled spread of labels and predictions."""
-    sums = bootstrap.sums(terms[rows], rows)
+def _biases(
+    bootstrap: Bootstrap, terms: np.ndarray, totals: np.ndarray, sides: list[np.ndarray]
+) -> Iterator[dict[str, Any]]:
+    """For each output. `sides` are the slice's rows and, if they could be fewer, the others.
+
+    The SMD is the bias over the pooled spread of labels and predictions.
+    """
+    sums = bootstrap.sums(terms[sides[0]], sides[0])
     with np.errstate(invalid="ignore", divide="ignore"):
         _, label, prediction, label_square, prediction_square = np.moveaxis(sums / sums[..., :1], -1, 0)
         others, bias = totals - sums, prediction - label
@@ -200,13 +209,7 @@ def _biases(bootstrap: Bootstrap, terms: np.ndarray, totals: np.ndarray, rows: n
         gap = np.where(others[..., 0] > 0, bias - (others[..., 2] - others[..., 1]) / others[..., 0], np.nan)
         gap[abs(gap) < 1e-9 * size] = 0
     for output in range(terms.shape[1]):
-        units = bootstrap.count(rows[terms[rows, output, 0] > 0])
-        # Only beside a large slice can the other rows be the fewer.
-        rest = (
-            np.setdiff1d(np.flatnonzero(terms[:, output, 0]), rows, assume_unique=True)
-            if 20 * len(rows) > len(terms)
-            else None
-        )
-        found = estimate_of_mean(gap[:, output], units if rest is None else min(units, bootstrap.count(rest)))
-        own = {name: estimate_of_mean(each[:, output], units) for name, each in (("bias", bias), ("smd", smd))}
+        units = [bootstrap.count(rows[terms[rows, output, 0] > 0]) for rows in sides]
+        found = estimate_of_mean(gap[:, output], min(units))
+        own = {name: estimate_of_mean(each[:, output], units[0]) for name, each in (("bias", bias), ("smd", smd))}
         yield own["bias"].named("bias") | own["smd"].named("smd") | found.named("gap") | {"differs": found.clear}

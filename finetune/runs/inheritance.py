@@ -98,6 +98,7 @@ class Predecessor:
         with reading(source), atomic_file(folder / INHERITED_OOF) as temporary:
             shutil.copyfile(source, temporary)
         origin = {"inherited": True, "inherited_from": record.get("inherited_from", name)}
+        origin |= {"inherited_group": self.run.group} if self.run.group else {}
         return {key: record[key] for key in _SCORES if key in record} | origin | added
 
 

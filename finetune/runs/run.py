@@ -118,6 +118,11 @@ class Run:
         return self.config["metric"]
 
     @property
+    def group(self) -> str | None:
+        """The column whose groups its folds kept whole, or those of the run that it is a refit of."""
+        return self.config["cv"].get("group") or (None if self.foreign else self.metrics.get("inherited_group"))
+
+    @property
     def metrics(self) -> dict[str, Any]:
         if not self.foreign:
             return with_keys(read_json(file := self.records / "metrics.json"), _STATE, file)
@@ -271,7 +276,9 @@ class Run:
             return oof
         self.require_complete()
         if not self.exported and (name := self.metrics.get("inherited_from")):
-            raise UserError(f"{self} is a refit, so it has no out-of-fold predictions of its own. Use {name}.")
+            raise UserError(
+                f"{self} is a refit, with no out-of-fold predictions of its own. Use {name}, which it was made from."
+            )
         if not self.exported and not self.has_folds:
             raise UserError(f"{self} has no folds, so no out-of-fold predictions. Make it with cv.folds of 2 or more.")
         raise UserError(self._lacks("oof.csv"))

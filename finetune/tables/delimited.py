@@ -31,7 +31,7 @@ def read_delimited(file: TableFile, wanted: Wanted, size: int) -> Iterator[Piece
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     layout = find_layout(file, wanted)
     has_names = any(wanted.fit(layout.header).names)
-    advice = "" if has_names else "If the file has no header, name its columns in data.columns."
+    advice = "" if has_names else "If the file has no header, name its columns in data.columns (in predict, columns)."
     if "\0" in "".join(layout.header):
         raise UserError(f"{file} is not {wanted.encoding} text. {ENCODING_ADVICE}")
     places = wanted.locate(str(file), layout.header, advice)

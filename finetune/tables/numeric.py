@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from finetune.errors import UserError
 from finetune.tables.cells import Piece, first, quoted
+from finetune.tables.header import HEADER_ROWS
 
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(["", "na", "n/a", "nan", "null", "none", "<na>"], math.nan)
 _TYPED = str.maketrans("−－＋．，’\u00a0\u202f\u2009", "--+.,'   ")
@@ -95,6 +96,8 @@ class Numbers:
                 values[row] = value
             else:
                 kind = "a spreadsheet error" if re.fullmatch(r"#[\w/]+[!?]?|Err:\d+", cell) else "not a number"
+                if row == 0 and piece.unit == "row" and piece.numbers[0] <= HEADER_ROWS and plain[1:].any():
+                    advice = f"If this row is a second header, name the column {quoted(cell)} instead. If not: {advice}"
                 raise NotANumber(f'{piece.place(row)}: "{name}" is {quoted(cell)}, {kind}. {advice}', name)
         for row, cell in doubtful:
             values[row] = self._settle(piece, row, name, cell)

@@ -27,7 +27,9 @@ def read_workbook(path: Path, sheet: str | None, wanted: Wanted, size: int) -> I
         }
         title, start, header = _find_header(path, {title: top for title, top in tops.items() if any(top)}, wanted)
         table = f'{path}, sheet "{title}"' if len(sheets) > 1 else str(path)
-        places = wanted.locate(table, header)
+        others = ", ".join(f'"{each}"' for each in sheets if each != title)
+        advice = f'To read one of the other sheets, {others}, name it as in "{path}#Sheet".' if others else ""
+        places = wanted.locate(table, header, advice)
         records = (
             (number, row + [""] * (len(header) - len(row)))
             for number, row in islice(enumerate(_rows(path, sheets[title], wanted.even_line_ends), 1), start, None)

@@ -35,13 +35,7 @@ class Evidence:
 
     @cached_property
     def novelty(self) -> Novelty:
-        def fit() -> Novelty:
-            if (found := Novelty.fit(run.rows, run.data, run.config["cv"].get("group"), run.task.compares)) is None:
-                raise NoEvidence(f"novelty needs training texts that differ, and those of {run} are all alike.")
-            return found
-
-        run = self._run
-        return self._get(Novelty, "novelty", fit, "its training texts were all alike")
+        return self._get(Novelty, "novelty", self._fit_novelty, "its training texts were all alike")
 
     @cached_property
     def training_texts(self) -> TrainingTexts:
@@ -69,6 +63,16 @@ class Evidence:
                 f"file was deleted{f', or {lack}' * bool(lack)}. Use the run, or export it again into a new folder."
             )
         return unpack(kind, file)
+
+    def _fit_novelty(self) -> Novelty:
+        run, rows, group = self._run, self._run.rows, self._run.group
+        if group and group not in rows and (oof := held_out_predictions(run)) is not None:
+            # A refit does not keep the groups, but each of its inherited folds is made of whole ones.
+            folds = oof.set_index(run.data.id_column)["fold"]
+            rows = rows.assign(**{group: rows[run.data.id_column].map(folds).fillna(-1)})
+        if (found := Novelty.fit(rows, run.data, group, run.task.compares)) is None:
+            raise NoEvidence(f"novelty needs training texts that differ, and those of {run} are all alike.")
+        return found
 
     def held_out(self) -> HeldOut:
         """The out-of-fold rows or, failing those, the labelled test rows."""

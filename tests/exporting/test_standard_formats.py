@@ -20,6 +20,7 @@ from finetune.errors import UserError
 from finetune.exporting import conversion, int8
 from finetune.tables.categories import feature_values
 from tests import tiny
+from tests.notebooks.overlays import overlay
 from tests.runs import made
 
 pytest.importorskip("onnxruntime")
@@ -327,7 +328,7 @@ def test_an_input_that_a_stock_tokenizer_cannot_make_is_refused(train, overrides
 def test_an_export_opens_without_running_its_code_and_says_what_it_cannot_do(train, tmp_path):
     run = train("cv.folds=2")
     out = finetune.export(run, format="transformers", models="fold-0", out=tmp_path / "model")
-    widths = re.search(r"\| `score` \| \S+ \| (\S+)", (out / "README.md").read_text())[1]
+    widths = re.search(r"\| `score` \| \S+ \| ±(\S+)", (out / "README.md").read_text())[1]
     (out / "modeling_scorer.py").write_text("raise SystemExit")
     found = finetune.load(out).predict(NEW, interval=0.9)
     np.testing.assert_allclose(found["score_high"] - found["score"], float(widths), rtol=1e-3)
@@ -360,3 +361,22 @@ def test_an_export_that_cuts_texts_sooner_has_intervals_only_from_errors_at_that
         NEW, interval=0.9
     )
     pd.testing.assert_frame_equal(found, short.predict(NEW, interval=0.9), atol=1e-4)
+
+
+@pytest.mark.pretrained
+def test_the_card_s_lines_work_with_the_newest_tokenizers(train, tmp_path):
+    lines, expected = ["import json, tokenizers", "assert tokenizers.__version__ >= '1'", "found = []"], []
+    for family, more in {"deberta-v3": [], "bert": [PAIR], "roberta": [], "qwen3": ["pooling=last"]}.items():
+        run = train(*more, family=family)
+        lines += [
+            card_lines(finetune.export(run, format="onnx", out=tmp_path / family), run, NEW),
+            "found.append(scores.tolist())",
+        ]
+        expected.append(run.predict(NEW)[["score", "size"]])
+    script, environment = (
+        "\n".join([*lines, "print(json.dumps(found))"]),
+        os.environ | {"PYTHONPATH": str(overlay("serving"))},
+    )
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(json.loads(done.stdout.splitlines()[-1]), expected, atol=1e-4)

@@ -20,6 +20,7 @@ from tests import tiny
         " \n[No stop]\r\n\r\n[Next.] ",
         "[Mr. Li likes P.E. a lot, e.g. Tennis.] [I like P.E.] [It is 3.5 km.] [so is this.]",
         "[1. Read it.]\n[2. Count to 12.] [Stop.]",
+        "[Mr.  Li read J. K. Rowling, z. B. Band eins.] [So did I.] [Plan B.] [Yes.]",
         "[好。][很好！]",
         " \n ",
     ],
@@ -46,6 +47,16 @@ def test_an_effect_is_the_score_with_the_sentence_minus_the_score_without(folds)
     expected = run.predict([text] * 4 + ["clear"])["score"] - run.predict(without)["score"]
     assert abs(expected).min() > 1e-4
     np.testing.assert_allclose(found["score"], expected, atol=1e-5)
+
+
+def test_a_short_text_is_explained_by_its_words(folds, tmp_path, capsys):
+    run = finetune.load(folds())
+    found = run.explain(["a clear\nessay."], unit="word")
+    scores = run.predict(["a clear\nessay.", "clear\nessay.", "a\nessay.", "a clear"])["score"]
+    assert found["word"].tolist() == ["a", "clear", "essay."]
+    np.testing.assert_allclose(found["score"], scores[0] - scores[1:], atol=1e-5)
+    page = finetune.explain(run, pd.DataFrame({"text": ["a clear essay."]}), output=tmp_path / "a.html")
+    assert "unit=word" in page.read_text() and "unit=word" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
@@ -105,7 +116,7 @@ def test_spans_move_with_their_text_and_several_columns_are_told_apart(backbone,
 @pytest.mark.parametrize(
     ("texts", "settings", "message"),
     [
-        (["a", "b. " * 1001], {}, 'id "1" has 1,001 sentences'),
+        (["a", "be. " * 1001], {}, 'id "1" has 1,001 sentences'),
         (["b" * 100_001], {}, "100,001 characters"),
         (["a"] * 1001, {"output": "a.html"}, "up to 1,000 rows"),
         (["a"], {"only": "txt"}, 'Did you mean "text"'),

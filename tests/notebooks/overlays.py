@@ -1,4 +1,4 @@
-"""Folders of the notebooks' older libraries, which go before this environment's own on a test's PYTHONPATH.
+"""Folders of notebooks' older libraries and a server's newer ones, to go before this environment's on a PYTHONPATH.
 
 Run as a module, it fetches them all. A test fetches whatever is still missing.
 """
@@ -39,4 +39,4 @@ def overlay(name):
 
 if __name__ == "__main__" and AVAILABLE:
     with ThreadPoolExecutor() as threads:
-        list(threads.map(overlay, ["both", *NOTEBOOKS]))
+        list(threads.map(overlay, ["both", *NOTEBOOKS, "serving"]))

@@ -44,9 +44,7 @@ def test_a_planted_bias_is_found_and_the_figures_are_those_by_hand():
     )
     welch = stats.ttest_ind(errors[own], errors[~own], equal_var=False).confidence_interval()
     assert row[["gap_low", "gap_high"]].tolist() == pytest.approx(welch, abs=0.005)
-    assert row["differs"] and slices.findings()[1].startswith(
-        "by = b: against its labels, score is predicted 0.363 higher"
-    )
+    assert row["differs"] and slices.findings()[1].startswith("by = b: score is predicted 0.3")
 
 
 @pytest.mark.parametrize(("size", "grouped"), [(6, False), (40, False), (40, True)])
@@ -68,9 +66,13 @@ def test_slices_that_are_the_groups_resample_rows_and_tiny_ones_get_no_interval(
     groups = np.append(np.arange(200) % 10, [10, 10])
     slices = sliced(scored(np.zeros(202), np.random.default_rng(0).normal(size=202), groups=groups), groups)
     assert slices.frame["gap_low"].notna().tolist() == [False, *[True] * 10, False]
-    assert "rows were resampled" in slices.overview("by").note
+    assert "resample rows" in slices.overview("by").note
     many_against_two = sliced(scored(np.zeros(200), np.arange(200), groups=np.arange(200) // 10), np.arange(200) < 20)
-    assert many_against_two.frame["gap_low"].isna().all()
+    assert many_against_two.frame["few_groups"].tolist() == [False, True, True]
+    assert many_against_two.findings()[1] == (
+        "by = False: score is predicted 109.500 too high, and in the other rows 9.500 too high. "
+        "It may not hold for other groups."
+    )
     assert not sliced(scored(np.arange(50.0), np.arange(50.0) + 0.1), np.arange(50) % 2).frame["differs"].any()
 
 

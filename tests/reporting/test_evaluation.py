@@ -246,3 +246,13 @@ def test_free_numbers_as_labels_for_grades_are_named_and_make_no_confusion_matri
     run = finetune.probe(TRAIN, **shared, **tiny.TASKS["grades"])
     found = finetune.evaluate(run, tiny.table(150, seed=4).assign(grade=np.linspace(1.01, 4.9, 150)))
     assert found.confusion == {} and "such as 1.01, are not among the run's grades" in capsys.readouterr().out
+
+
+def test_a_refit_and_its_export_still_resample_the_groups(shared, capsys):
+    train, new = (each.assign(school=np.arange(len(each)) % count) for each, count in ((TRAIN, 6), (NEW, 10)))
+    run = finetune.train(train, "text", "score", **shared, **{"cv.group": "school", "train.epochs": 1})
+    finetune.evaluate(run, new)
+    assert '6 of these 10 groups in "school" were also in training' in capsys.readouterr().out
+    for each in (final := finetune.refit(run, tiny.table(4, seed=9)), finetune.export(final, out="bundle")):
+        assert finetune.evaluate(each, new).novel is not None
+        assert 'resamples of the 10 groups in "school"' in capsys.readouterr().out

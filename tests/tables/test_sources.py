@@ -417,3 +417,12 @@ def test_streaming_takes_no_more_memory_for_more_rows(tmp_path, name):
         return most
 
     assert peak(16_000) < 1.2 * peak(4000)
+
+
+def test_a_wrong_name_in_a_workbook_points_to_other_sheets_and_a_second_header(tmp_path):
+    with pd.ExcelWriter(file := tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"text": ["", "a", "b"], "Clarity": ["mean", 1, 2]}).to_excel(book, sheet_name="Ratings")
+        pd.DataFrame({"note": ["a"]}).to_excel(book, sheet_name="About")
+    for target, message in {"score": 'other sheets, "About"', "Clarity": 'name the column "mean" instead'}.items():
+        with pytest.raises(UserError, match=message):
+            load_rows(file, Data(text=["text"], targets=[target]), labels="required")
