@@ -57,7 +57,7 @@ class Coverage:
 
     def __str__(self) -> str:
         covered, width = self.frame.iloc[0][["covered", "width"]]
-        size = f"hold {width:.2f} classes" if self.of_sets else f"are {number(width, like=width, fewer=1)} wide"
+        size = f"have {width:.2f} classes" if self.of_sets else f"are {number(width, like=width, fewer=1)} wide"
         kind = "sets" if self.of_sets else "intervals"
         return f"{100 * self.level:g}% {kind} hold {covered:.1%} of the labels, and {size} on average."
 

@@ -21,11 +21,10 @@ from finetune.reporting.bootstrap import estimate
 from finetune.reporting.coverage import USUAL_LEVEL, Coverage
 from finetune.reporting.holdout import Holdout
 from finetune.reporting.mistakes import confusion
-from finetune.reporting.rendering import Cell, Table, counted, figure, heading, number, write_page
+from finetune.reporting.rendering import Cell, Table, counted, figure, file_names, heading, number, write_page
 from finetune.reporting.scored import Scored
 from finetune.runs.files import write_json
 from finetune.runs.run import Run
-from finetune.tables.sources import source_name
 from finetune.tasks import Task
 from finetune.trust.evidence import Evidence, NoEvidence
 
@@ -87,13 +86,14 @@ def evaluate(config: EvaluateConfig) -> Evaluation:
     result = _result(run, audit, holdout.trained_on, _novel_share(scored, stages.evidence))
     scores, notes = _scores_table(result), [scored.resampling, *holdout.notes, *_remarks(run, result)]
     scores.show()
-    say("\n".join(notes))
+    baseline = number(result.baseline, like=result.score, fewer=1)
+    say("\n".join([f"{run.task.baseline_name.capitalize()} scores {baseline}.", *notes]))
     audit.show()
     if file and is_main_process():
         with file.replacing({}) as temporary:
             write_json(temporary, result.figures())
     elif config.is_page:
-        parts = {"run": run, "table": source_name(sources), "result": result, "scores": scores, "notes": notes}
+        parts = {"run": run, "table": file_names(sources), "result": result, "scores": scores, "notes": notes}
         parts |= {"trained_on": result.trained_on[:_MOST_IDS_LISTED], **audit.page_parts(config.worst)}
         write_page(str(config.output), "evaluation.html", parts)
     if config.output:
@@ -211,8 +211,7 @@ def _scores_table(result: Evaluation) -> Table:
 
 
 def _remarks(run: Run, result: Evaluation) -> list[str]:
-    baseline = number(result.baseline, like=result.score, fewer=1)
-    lines = [f"{run.task.baseline_name.capitalize()}{' of these rows' * (not run.task.compares)} scores {baseline}."]
+    lines = []
     if result.cv is None:
         lines.append("The run has no CV score to compare this one with.")
     elif run.metrics.get("inherited"):

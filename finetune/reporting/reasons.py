@@ -19,9 +19,8 @@ from finetune.inference.shards import find_inputs
 from finetune.inference.stages import Stages
 from finetune.launcher import is_main_process
 from finetune.metrics import graded
-from finetune.reporting.rendering import number, write_page
+from finetune.reporting.rendering import file_names, number, write_page
 from finetune.runs.run import Run
-from finetune.tables.sources import source_name
 from finetune.tables.writers import writer_for
 
 MOST_ROWS_ON_A_PAGE = 1000
@@ -69,7 +68,7 @@ def explain(config: ExplainConfig) -> Path:
     def write(parts: Iterator[Effects]) -> None:
         if config.is_page:
             return write_page(
-                output, "reasons.html", _page_parts(run, list(parts)) | {"table": source_name(sources), "lone": lone}
+                output, "reasons.html", _page_parts(run, list(parts)) | {"table": file_names(sources), "lone": lone}
             )
         with OutputFile(output).replacing({}) as temporary:
             writer_for(temporary)((each.frame() for each in parts), temporary)

@@ -70,6 +70,12 @@ def counted(count: int) -> Cell:
     return Cell(f"{count:,}", "number quiet")
 
 
+def file_names(sources: Sequence[Any]) -> str:
+    """The input's name on a page, which may be passed on, and so holds no path."""
+    names = [Path(each).name if isinstance(each, str | Path) else "a table in memory" for each in sources]
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
+
+
 def write_page(path: str | Path, template: str, parts: Mapping[str, Any]) -> None:
     if not is_main_process():
         return

@@ -132,6 +132,6 @@ def _show_ranking(comparison: Comparison, places: list[Place]) -> None:
         say(_resampling(comparison))
     if not np.isnan((own := comparison.best.score).low):
         ends = " to ".join(number(each, like=like) for each in (own.low, own.high))
-        say(f"The 95% interval of {places[0].entry.name}'s own score is {ends}.")
+        say(f"The score of {places[0].entry.run} has a 95% interval from {ends}.")
     for _, reason in comparison.left_out:
         say(f"Left out: {reason}")

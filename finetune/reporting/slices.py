@@ -84,6 +84,8 @@ class Slices:
                 bootstrap = scored.by_rows if few_groups else scored.bootstrap
                 score = bootstrap.score(scored.metric, scored.truth, scored.decided, rows)
                 opening = {"by": name, "slice": value, "rows": len(rows), **score.named("score")}
+                # Where the slices are the groups themselves, nobody expects one to stand for others.
+                few_groups &= name != scored.group
                 for output, figures in zip(outputs, _biases(bootstrap, terms, totals(bootstrap), sides), strict=True):
                     records.append(opening | {"target": scored.task.names[output], **figures, "few_groups": few_groups})
         return cls(scored, pd.DataFrame(records))
@@ -143,10 +145,11 @@ class Slices:
         notes = []
         if (total := len(slices)) > _MOST_LEVELS:
             largest = sorted(slices, key=lambda each: -each[0]["rows"])[:MOST_SHOWN]
-            slices = sorted(largest, key=lambda each: -self.scored.metric.as_loss(each[0]["score"]))[:most]
+            loss = self.scored.metric.as_loss
+            slices = sorted(largest, key=lambda each: (each[0]["rows"] < FEWEST_UNITS, -loss(each[0]["score"])))[:most]
             among = f"the largest {len(largest)} of {total:,}" if len(largest) < total else f"the {total}"
-            which = f"The worst {len(slices)} scores" if len(slices) < len(largest) else "The worst score comes first"
-            notes.append(f"{which}, of {among} slices.")
+            part = f"{len(slices)} of " if len(slices) < len(largest) else ""
+            notes.append(f"These are {part}{among} slices, worst score first.")
         if any(each[0]["few_groups"] for each in slices):
             notes.append(
                 f'† The slice, or the other rows, span fewer than {FEWEST_UNITS} groups of "{self.scored.group}". Its '
