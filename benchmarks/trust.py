@@ -33,7 +33,7 @@ from finetune.data import tokenizer as tokens
 from finetune.model.backbones.source import BackboneSource
 from finetune.reporting.comparison import compare
 from finetune.reporting.coverage import Coverage
-from finetune.reporting.mistakes import doubtful_labels
+from finetune.reporting.mistakes import MOST_DOUBTS, doubtful_labels
 from finetune.reporting.scored import Scored
 from finetune.reporting.slices import Slices
 from finetune.trust.evidence import Evidence
@@ -122,7 +122,8 @@ class Quality:
                 fit = partial(finetune.probe, rows, self.text, targets, **given)
                 runs = [fit(out=f"{scratch}/{layer}", **{"embed.layers": layer}) for layer in (-1, -3)]
                 comparison = compare(runs, None, None)
-                listed = doubtful_labels(comparison.best, [each.predictions for each in comparison.entries])["row"]
+                doubts = doubtful_labels(comparison.best, [each.predictions for each in comparison.entries])
+            listed = doubts["row"][:MOST_DOUBTS]
             found.setdefault(kind, []).append((len(listed), int(wrong[listed].sum()), int(wrong.sum())))
         totals = {kind: np.sum(each, axis=0) for kind, each in found.items()}
         return {

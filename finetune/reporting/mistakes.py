@@ -16,7 +16,7 @@ OPENING, LONGEST_TEXT = 500, 6000
 MOST_LABELS_SHOWN, MOST_DOUBTS = 25, 100
 # Every run must be so far from a label that normal errors would list this share of the rows, or give another
 # outcome this probability.
-_BY_CHANCE, _SURE = 0.003, 0.8
+_BY_CHANCE, _SURE = 0.01, 0.8
 
 
 @dataclass(frozen=True)
