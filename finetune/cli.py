@@ -4,6 +4,7 @@ import argparse
 import atexit
 import errno
 import gc
+import io
 import json
 import os
 import shutil
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if arguments is None:  # The process is ours. Python's last collection would spend a second on torch's objects.
         atexit.register(gc.freeze)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot spell must not stop the work.
+            sys.stdout.reconfigure(errors="backslashreplace")
         if _resumes(words) and under_hasty_launcher():
             return run_detached(lambda: main(words))
     try:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from finetune import cli
 from finetune.commands import COMMANDS
 from finetune.config.parse import dotted_keys
 from tests import tiny
+from tests.runs import made
 
 DATA = ["data.train=a.csv", "data.text=text", "data.targets=score"]
 
@@ -130,3 +132,11 @@ def test_help_and_config_errors_import_nothing_heavy(arguments):
 def test_a_path_that_the_system_refuses_gives_a_message(capsys):
     assert cli.main(["blend", f"runs={'x' * 300}"]) == 1
     assert "File name too long" in capsys.readouterr().err
+
+
+def test_a_name_that_the_terminal_cannot_spell_is_escaped(tmp_path):
+    rows = made.labelled(20)
+    run = made.foreign(tmp_path / "Köln", rows, made.noisy(rows, 1, 0))
+    command = [sys.executable, "-m", "finetune", "report", f"runs={run}", f"output={tmp_path / 'a.html'}"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, text=True)
+    assert done.returncode == 0 and "K\\xf6ln" in done.stdout

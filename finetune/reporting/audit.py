@@ -97,7 +97,8 @@ def with_matched_columns(config: Checks, names: list[str], rows: pd.DataFrame, d
         table = load_rows(config.data, settings, labels="none", extra=[*names, *texts], numeric=numeric)
     except MissingColumn as error:
         raise UserError(f"{error} The rows are matched by that column, so give it that name there.") from None
-    places = places_of(rows[data.id_column], table, settings.id_column, name)
+    theirs = table[[settings.id_column]].apply(lambda ids: ids.str.strip())
+    places = places_of(rows[data.id_column].str.strip(), theirs, settings.id_column, name)
     if texts and ((places < 0).any() or first_other_text(rows, table.take(places), texts) is not None):
         raise UserError(
             f"The rows have no ids, so {name} is matched to them by row number, and its texts are not the same. Use "

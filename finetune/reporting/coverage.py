@@ -65,7 +65,7 @@ class Coverage:
         def line(record: dict[Any, Any]) -> list[Cell]:
             # By two standard errors of its rows, since a row's labels are missed together.
             short = self.level - record["covered"] > 2 * np.sqrt(self.level * (1 - self.level) / record["rows"])
-            covered = Cell(f"{record['covered']:.1%}", "number" + " marked" * bool(short))
+            covered = Cell(f"{record['covered']:.1%}", "number marked" if short else "number")
             width = Cell(number(record["width"], like=record["width"], fewer=1), "number")
             return [Cell(record["part"]), counted(record["rows"]), covered, width]
 

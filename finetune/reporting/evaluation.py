@@ -197,16 +197,10 @@ def _scores(run: Run, scored: Scored) -> list[dict[str, Any]]:
 def _scores_table(result: Evaluation) -> Table:
     rows = []
     for place, record in enumerate(result.scores.to_dict("records")):
-        name = record["metric"] + f" of {record['target']}" * bool(record["target"])
+        name = f"{record['metric']} of {record['target']}" if record["target"] else record["metric"]
+        score = figure(record, "score", like=record["score"], style="" if place else "best")
         cv = Cell(number(record["cv"], like=record["score"], fewer=1), "number")
-        rows.append(
-            [
-                Cell(name),
-                counted(record["rows"]),
-                figure(record, "score", like=record["score"], style="best" * (not place)),
-                cv,
-            ]
-        )
+        rows.append([Cell(name), counted(record["rows"]), score, cv])
     return Table(heading([""], ["rows", "score (95% interval)", "CV"]), rows)
 
 

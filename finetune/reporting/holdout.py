@@ -100,7 +100,7 @@ class Holdout:
             )
         if ids:
             what = "one of their texts" if self._run.task.compares else "their texts, or on copies"
-            named = ", ".join(map(quoted, ids[:_MOST_IDS_PRINTED])) + ", ..." * (len(ids) > _MOST_IDS_PRINTED)
+            named = ", ".join(map(quoted, ids[:_MOST_IDS_PRINTED])) + (", ..." if ids[_MOST_IDS_PRINTED:] else "")
             self.notes.append(
                 f"Left out {len(ids):,} of {len(seen):,} rows, since the run was trained on {what}: {named}"
             )

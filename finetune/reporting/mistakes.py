@@ -12,7 +12,7 @@ from finetune.reporting.rendering import Cell, Table, counted, heading, number
 from finetune.reporting.scored import Scored, main_text
 from finetune.tasks import Classes
 
-OPENING, LONGEST_TEXT = 500, 6000
+_GLIMPSE, OPENING, LONGEST_TEXT = 70, 500, 6000
 MOST_LABELS_SHOWN, MOST_DOUBTS = 25, 100
 # Every run must be so far from a label that normal errors would list this share of the rows, or give another
 # outcome this probability.
@@ -35,12 +35,12 @@ def confusion(scored: Scored) -> dict[str, pd.DataFrame]:
     if isinstance(task, Classes):
         known = ~np.isnan(truth).any(1)
         labels = np.where(truth.any(1), truth.argmax(1), len(task.names))[known]
-        names = [*task.names, *["(another class)"] * bool((labels == len(task.names)).any())]
+        names = [*task.names, "(another class)"] if len(task.names) in labels else task.names
         return {", ".join(task.targets): _counts(labels, scored.predictions[known].argmax(1), names)}
+    if scored.grades is None:
+        return {}
     found = {}
-    for target, labels, grades in zip(
-        task.targets, truth.T, () if scored.grades is None else scored.grades.T, strict=False
-    ):
+    for target, labels, grades in zip(task.targets, truth.T, scored.grades.T, strict=True):
         known = ~np.isnan(labels)
         levels, codes = np.unique([labels[known], grades[known]], return_inverse=True)
         if 0 < len(levels) <= MOST_LEVELS:  # New labels may be free numbers, such as raters' means.
@@ -61,16 +61,13 @@ def confusion_table(counts: pd.DataFrame) -> Table:
     rows = []
     for label in shown:
         shares = values[label] / max(totals[label], 1)
-        cells = [
-            Cell(
-                f"{values[label, each]:,}" * bool(shares[each]),
-                f"number h{np.ceil(5 * shares[each]):.0f}" + " right" * bool(each == label),
-            )
-            for each in shown
-        ]
+        cells = []
+        for each in shown:
+            style = f"number h{np.ceil(5 * shares[each]):.0f}{' right' if each == label else ''}"
+            cells.append(Cell(f"{values[label, each]:,}" if shares[each] else "", style))
         right = Cell(f"{shares[label]:.0%}" if totals[label] else "–", "number")
         rows.append([Cell(counts.index[label]), *cells, counted(totals[label]), right])
-    note = f"The commonest {MOST_LABELS_SHOWN} of {len(totals):,} labels." * (len(shown) < len(totals))
+    note = f"The commonest {MOST_LABELS_SHOWN} of {len(totals):,} labels." if len(shown) < len(totals) else ""
     return Table(heading(["label ↓  predicted →"], [*counts.columns[shown], "rows", "right"]), rows, note)
 
 
@@ -104,15 +101,17 @@ def doubts_table(scored: Scored, doubts: pd.DataFrame, with_texts: bool) -> Tabl
         else:
             said = " to ".join(dict.fromkeys(number(record[end], like=like, fewer=2) for end in ("low", "high")))
             cells = [Cell(name), Cell(number(record["label"], like=like, fewer=2), "number"), Cell(said, "number")]
-        text = " ".join(scored.rows[column].iloc[record["row"]][:400].split()) if column else ""
-        rows.append([Cell(record["id"]), *cells, *[Cell(text[:70] + "…" * (len(text) > 70), "opening")] * bool(column)])
+        if column:
+            text = " ".join(scored.rows[column].iloc[record["row"]][:OPENING].split())
+            cells.append(Cell(f"{text[:_GLIMPSE]}…" if text[_GLIMPSE:] else text, "opening"))
+        rows.append([Cell(record["id"]), *cells])
     header = (
         heading(["id", "label", "predicted"], ["chance"])
         if isinstance(task, Classes)
         else heading(["id", "target"], ["label", "predicted"])
     )
-    note = f"The first {MOST_DOUBTS} of {len(doubts):,}." * (len(doubts) > MOST_DOUBTS)
-    return Table([*header, *[Cell("text")] * bool(column)], rows, note) if rows else None
+    note = f"The first {MOST_DOUBTS} of {len(doubts):,}." if len(doubts) > MOST_DOUBTS else ""
+    return Table([*header, Cell("text")] if column else header, rows, note) if rows else None
 
 
 def worst_rows(scored: Scored, count: int) -> list[Miss]:

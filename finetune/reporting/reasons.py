@@ -67,9 +67,8 @@ def explain(config: ExplainConfig) -> Path:
 
     def write(parts: Iterator[Effects]) -> None:
         if config.is_page:
-            return write_page(
-                output, "reasons.html", _page_parts(run, list(parts)) | {"table": file_names(sources), "lone": lone}
-            )
+            content = _page_parts(run, list(parts)) | {"table": file_names(sources), "lone": lone}
+            return write_page(output, "reasons.html", content)
         with OutputFile(output).replacing({}) as temporary:
             writer_for(temporary)((each.frame() for each in parts), temporary)
 

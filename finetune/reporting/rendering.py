@@ -1,6 +1,7 @@
 """Numbers and tables as a page or a terminal shows them. A page is one file, and has no scripts."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,8 @@ class Table:
 
     def show(self) -> None:
         def plain(cell: Cell) -> str:
-            return cell.text + " *" * ("marked" in cell.style) + f" ({cell.aside})" * bool(cell.aside)
+            text = f"{cell.text} *" if "marked" in cell.style else cell.text
+            return f"{text} ({cell.aside})" if cell.aside else text
 
         show_table([cell.text for cell in self.header], ([plain(cell) for cell in row] for row in self.rows))
         if self.note:
@@ -85,7 +87,7 @@ def write_page(path: str | Path, template: str, parts: Mapping[str, Any]) -> Non
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(re.sub("\r\n?", "\n", value)) if type(value) is str else value,
     )
     environment.globals |= {"number": number, "clip": np.clip}
     write_text(path, environment.get_template(template).render(parts))

@@ -115,16 +115,8 @@ def _show_ranking(comparison: Comparison, places: list[Place]) -> None:
         lines.append(
             [place.rank, str(entry.run), number(entry.score, like=like), value, interval, "; ".join(entry.notes)]
         )
-    lines.append(
-        [
-            "",
-            comparison.reference.task.baseline_name,
-            number(comparison.score(comparison.baseline), like=like),
-            "",
-            "",
-            "",
-        ]
-    )
+    baseline = number(comparison.score(comparison.baseline), like=like)
+    lines.append(["", comparison.reference.task.baseline_name, baseline, "", "", ""])
     header = ["", "run", comparison.metric.name, "from best", "95% interval", "notes"]
     used = [column for column in range(len(header)) if any(line[column] for line in lines)]
     show_table([header[column] for column in used], ([line[column] for column in used] for line in lines))

@@ -63,10 +63,10 @@ class Scored:
         """Where the score's interval comes from."""
         opening = f"The 95% interval is from {RESAMPLES:,} resamples of the"
         if self.by_groups:
-            rough = " With so few groups it is rough." * (self.bootstrap.units < FEW_GROUPS)
+            rough = " With so few groups it is rough." if self.bootstrap.units < FEW_GROUPS else ""
             return f'{opening} {self.bootstrap.units:,} groups in "{self.group}".{rough}'
         few = f' "{self.group}" has too few groups to resample, so it does not allow for new groups.'
-        return f"{opening} rows.{few * bool(self.group)}"
+        return f"{opening} rows.{few if self.group else ''}"
 
     @cached_property
     def held_out(self) -> HeldOut:

@@ -39,9 +39,8 @@ class Evidence:
 
     @cached_property
     def training_texts(self) -> TrainingTexts:
-        return self._get(
-            TrainingTexts, "Leaving out the rows that were trained on", lambda: TrainingTexts.of(self._run)
-        )
+        use = "Leaving out the rows that were trained on"
+        return self._get(TrainingTexts, use, lambda: TrainingTexts.of(self._run))
 
     def save(self, folder: Path, *, intervals: bool = True) -> None:
         """All that there is. None of it holds a text, an id or a label."""
@@ -58,9 +57,10 @@ class Evidence:
         if not self._run.exported:
             return compute()
         if not (file := self._run.records / kind.FILE).exists():
+            never = f", or {lack}" if lack else ""
             raise NoEvidence(
                 f"{use} needs {kind.FILE}, which {self._run} lacks. It was exported by an earlier release, or the "
-                f"file was deleted{f', or {lack}' * bool(lack)}. Use the run, or export it again into a new folder."
+                f"file was deleted{never}. Use the run, or export it again into a new folder."
             )
         return unpack(kind, file)
 
@@ -79,9 +79,8 @@ class Evidence:
         run, task, data = self._run, self._run.task, self._run.data
         if (oof := held_out_predictions(run)) is not None:
             rows = run.rows.take(places_of(oof[data.id_column], run.rows, data.id_column, str(run)))
-            found = HeldOut(
-                task.labels(oof), task.predictions(oof), text_lengths(rows, data.text_columns), oof["fold"].to_numpy()
-            )
+            lengths = text_lengths(rows, data.text_columns)
+            found = HeldOut(task.labels(oof), task.predictions(oof), lengths, oof["fold"].to_numpy())
             weighed = rows[data.weight].to_numpy() > 0 if data.weight in rows else True
             return found.take((found.folds >= 0) & weighed)
         test, submission = run.test_rows, run.unrounded_submission
@@ -90,7 +89,6 @@ class Evidence:
                 f"interval needs errors on held-out rows, and {run} has neither folds nor labelled test rows. Make it "
                 "with cv.folds of 2 or more, or with labelled rows in data.test."
             )
-        found = HeldOut(
-            truth, submission[task.outputs].to_numpy(float), text_lengths(test, data.text_columns), np.zeros(len(test))
-        )
+        lengths = text_lengths(test, data.text_columns)
+        found = HeldOut(truth, submission[task.outputs].to_numpy(float), lengths, np.zeros(len(test)))
         return found.take(~self.training_texts.holds(test, data))

@@ -142,7 +142,7 @@ def test_columns_may_have_other_names_lie_in_another_table_or_lack_labels(probe,
     assert found.rows == 25 and found.slices.set_index("slice")["rows"]["(empty)"].tolist() == [10, 10]
     assert 'No row has a label for "size"' in capsys.readouterr().out and found.cv == probe.metrics["targets"]["score"]
 
-    found = finetune.evaluate(probe, NEW, by=["level", "topic"], data=people.assign(topic="one"))
+    found = finetune.evaluate(probe, NEW, by=["level", "topic"], data=people.assign(topic="one", id=people["id"] + " "))
     assert set(found.slices["slice"]) == {"(all rows)", "one", *NEW["level"]}
     found = finetune.evaluate(probe, renamed, text="body", targets=["a", "b"], by="c", data=renamed.assign(c="one"))
     assert set(found.slices["slice"]) == {"(all rows)", "one"}

@@ -74,7 +74,7 @@ def test_a_browser_shows_an_evaluation_and_reasons_with_markup_as_text(backbone,
         tiny.table(70).rename(columns={"score": TARGET, "topic": GROUP}).assign(**{"size_1": 1.0, "size_2": range(70)})
     )
     rows.loc[[0, 69], "id"] = ID + "!", ID
-    rows.loc[69, ["text", TARGET, GROUP]] = f"clear essay. {TEXT}", 99, GROUP
+    rows.loc[69, ["text", TARGET, GROUP]] = f"clear essay. {TEXT}".replace("\n", "\r\n"), 99, GROUP
     run = finetune.probe(
         rows[:40], "text", [TARGET, "size"], id="id", out=tmp_path / "<em>", **{"model.backbone": backbone()}
     )
