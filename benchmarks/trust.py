@@ -45,12 +45,12 @@ class Quality:
     def __init__(self, run: str, table: str, others: Sequence[str], explained: int) -> None:
         self.run, self.others, self.explained = finetune.load(run), others, explained
         self.rows, (self.text,) = pd.read_csv(table, dtype=str, keep_default_na=False), self.run.data.text_columns
+        self.rows = self.rows[~Evidence(self.run).training_texts.holds(self.rows, self.run.data)].reset_index(drop=True)
         self.random = np.random.default_rng(0)
 
     @cached_property
     def scored(self) -> Scored:
         run, found = self.run, finetune.evaluate(self.run, self.rows)
-        assert not found.trained_on, "The table holds rows that the run was trained on."
         truth, predictions = run.task.labels(found.predictions), run.task.predictions(found.predictions)
         return Scored(run.task, run.task.metric(run.metric), run.data, self.rows, None, truth, predictions, predictions)
 
@@ -132,24 +132,44 @@ class Quality:
         }
 
     def reasons(self) -> dict[str, Any]:
-        """The mean move of each target's score when three sentences go: its highest ranked, or any three."""
+        """How far each target's score moves when three sentences go, for several ways to pick them."""
         run, texts, outputs = self.run, self.rows[self.text][: self.explained].tolist(), self.run.task.outputs
         seconds, effects = timed(lambda: run.explain(texts))
-        moves: dict[str, list[float]] = {"highest effects": [], "largest either way": [], "random": []}
+        drops: dict[str, list[np.ndarray]] = {
+            "highest": [],
+            "largest either way": [],
+            "stronger side": [],
+            "random": [],
+        }
+        foreseen = []
         for number, own in effects.groupby("id"):
             if len(own) < 6:
                 continue
             text, values = texts[int(number)], own[outputs].to_numpy()
-            picks = [*np.argsort(-values, axis=0)[:3].T, *np.argsort(-abs(values), axis=0)[:3].T]
-            picks += [self.random.choice(len(own), 3, replace=False) for _ in range(6)]
-            versions = [_without(text, own[["start", "end"]].to_numpy()[each]) for each in picks]
-            whole, *others = run.predict([text, *versions])[outputs].to_numpy()
-            highest, largest, any_three = np.split(abs(np.array(others) - whole), [len(outputs), 2 * len(outputs)])
-            for name, each in zip(moves, (highest.diagonal(), largest.diagonal(), any_three), strict=True):
-                moves[name].append(each.mean())
-        means = {name: np.mean(each) for name, each in moves.items()}
-        ratios = {f"{name} over random": means[name] / means["random"] for name in list(means)[:2]}
-        return means | ratios | {"texts": len(moves["random"]), "sentences": len(effects), "seconds": seconds}
+            ends = np.sort(values, axis=0)
+            side = np.sign(ends[-3:].sum(0) + ends[:3].sum(0))
+            picks = [
+                each for sizes in (values, abs(values), side * values) for each in np.argsort(-sizes, axis=0)[:3].T
+            ]
+            chance = [self.random.choice(len(own), 3, replace=False) for _ in range(6)]
+            versions = [_without(text, own[["start", "end"]].to_numpy()[each]) for each in picks + chance]
+            scores = run.predict([text, *versions])[outputs].to_numpy()
+            *ranked, any_three = np.split(scores[0] - scores[1:], len(outputs) * np.arange(1, 4))
+            for name, each in zip(drops, [*map(np.diagonal, ranked), any_three], strict=True):
+                drops[name].append(each)
+            foreseen.append([values[each].sum(0) for each in chance])
+        sizes = {name: np.mean(np.abs(each)) for name, each in drops.items()}
+        return {
+            "size of the move": sizes,
+            "over random": {name: size / sizes["random"] for name, size in sizes.items() if name != "random"},
+            "signed drop": {name: np.mean(drops[name]) for name in ("highest", "random")},
+            "correlation of three effects' sum with the move": np.corrcoef(
+                np.ravel(foreseen), np.ravel(drops["random"])
+            )[0, 1],
+            "texts": len(foreseen),
+            "sentences": len(effects),
+            "seconds": seconds,
+        }
 
 
 def _without(text: str, sentences: np.ndarray) -> str:
