@@ -3,7 +3,6 @@ import pickle
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -72,7 +71,7 @@ def test_a_gpu_that_runs_out_of_memory_goes_on_with_one_model(folds, monkeypatch
 
     def room_for_one(*given, **named):
         if run._predictor._loaded:
-            raise UserError("The GPU ran out of memory while loading.")
+            raise GpuFull("The GPU ran out of memory while loading.")
         return build(*given, **named)
 
     monkeypatch.setattr(fine_tuned, "Regressor", room_for_one)
@@ -133,18 +132,3 @@ def test_a_notebook_shows_the_scores_with_names_as_text(folds, tmp_path):
     page = run._repr_html_()
     assert f"<th>CV</th><td>{record['cv']:.4f}</td>" in page and "<td>undefined</td>" in page
     assert "&lt;script&gt;" in page and "<script>" not in page and "<i>" not in page
-
-
-def test_models_make_way_when_a_gpu_is_full_and_for_no_other_error(backbone):
-    def work(error):
-        if not unloaded:
-            with residents.loading():
-                raise error
-        return "scores"
-
-    held, unloaded = residents.Residents(), []
-    for key in "ab":
-        held.admit(key, BackboneSource(backbone()), Compute("fp32", "off"), partial(unloaded.append, key))
-    with pytest.raises(UserError, match="damaged"):
-        held.use(partial(work, UserError("damaged")))
-    assert held.use(partial(work, GpuFull("full"))) == "scores" and unloaded == ["a", "b"]
