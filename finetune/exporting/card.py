@@ -12,6 +12,7 @@ from finetune.exporting.onnx_graph import FILE
 from finetune.exporting.original import Original
 from finetune.exporting.standalone_tokenizer import StandaloneTokenizer
 from finetune.runs.files import RECORDS, fold_of, write_text
+from finetune.runs.results import other_scores
 from finetune.tasks import Classes
 from finetune.trust.evidence import NoEvidence
 
@@ -175,8 +176,8 @@ class Card:
         facts = ["These scores were measured in training, on rows that the models had not seen."]
         if group := original.run.group:
             facts.append(f"Each {_code(group)} stayed in one fold, so the cross-validation score is for new ones.")
-        if others := [f"{name} {score:,.4f}" for name, score in record.get("others", {}).items() if score is not None]:
-            facts.append(f"Also in cross-validation: {', '.join(others)}.")
+        if others := other_scores(record):
+            facts.append(f"Also in cross-validation: {others}.")
         if record.get("inherited"):
             facts.append(
                 "The cross-validation scores are inherited: they were measured on fold models with the same "

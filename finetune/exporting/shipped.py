@@ -29,6 +29,7 @@ from finetune.inference.residents import loading
 from finetune.model.backbones.source import quiet_transformers
 from finetune.runs.files import RECORDS, digest, reading, write_json, write_yaml
 from finetune.runs.formats import FORMAT
+from finetune.runs.inheritance import CV_SCORES
 from finetune.runs.run import Run
 from finetune.runtime.device import default_device
 from finetune.tables.cells import first, quoted
@@ -36,8 +37,7 @@ from finetune.tables.pairs import model_inputs
 
 # Padded together, after sorting by length.
 _BLOCK_ROWS = 256
-_SCORES = ("metric", "cv", "folds", "targets", "baseline", "others", "thresholds", "test", "selected_on_validation")
-_ORIGIN = ("inherited", "inherited_from", "added_rows", "teacher")
+_RECORDED = (*CV_SCORES, "metric", "test", "inherited", "inherited_from", "added_rows", "teacher")
 
 
 def write_records(original: Original, folder: Path, settings: ExportConfig, inputs: list[str]) -> None:
@@ -53,7 +53,7 @@ def write_records(original: Original, folder: Path, settings: ExportConfig, inpu
     )
     data = to_dict(replace(run.data, train=None, test=None, join=None))
     write_yaml(records / "config.yaml", {"data": data, "cv": {"group": run.group}, "metric": run.metric})
-    scores = {key: value for key, value in run.metrics.items() if key in (*_SCORES, *_ORIGIN)}
+    scores = {key: value for key, value in run.metrics.items() if key in _RECORDED}
     write_json(records / "metrics.json", scores | {"complete": True})
     original.evidence.save(records, intervals=original.reads_as_the_run)
 

@@ -51,7 +51,10 @@ class Comparison:
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
-        return Bootstrap(units_of(self.rows, self.reference.data, self.group))
+        """Of all rows, and of any groups however few. The best run's own is usually just that."""
+        best = self.best
+        same = len(best.rows) == len(self.rows) and (best.by_groups if self.group else best.by_rows)
+        return same or Bootstrap(units_of(self.rows, self.reference.data, self.group))
 
     def difference(self, entry: Entry) -> Estimate:
         """A run's score minus the best run's, on the rows that both predict."""
@@ -74,9 +77,12 @@ class Comparison:
         found = Scored(
             task, self.metric, self.reference.data, rows, self.group, truth, predictions, entry.decided[done]
         )
-        if task.gives_grades or self.metric.scores == "grades":
+        if self.metric.scores == "grades":
+            found.grades = found.decided
+        elif task.gives_grades:
             found.grades = task.metric("qwk").decide(truth, predictions, rows["fold"].to_numpy())
-            found.thresholds = task.thresholds(self.metric, truth, predictions) if task.gives_grades else None
+        if task.gives_grades:
+            found.thresholds = task.thresholds(self.metric, truth, predictions)
         return found
 
     def score(self, decided: np.ndarray, rows: np.ndarray | slice = slice(None)) -> float:

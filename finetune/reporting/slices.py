@@ -13,7 +13,7 @@ from finetune.errors import UserError
 from finetune.reporting.bootstrap import FEWEST_UNITS, Bootstrap, estimate_of_mean
 from finetune.reporting.rendering import Cell, Table, counted, figure, heading, number
 from finetune.reporting.scored import Scored, fifths, rows_by_value
-from finetune.tables.cells import as_text
+from finetune.tables.cells import WHOLE_WITH_POINT, as_text
 from finetune.tables.rows import load_rows
 
 MOST_SLICES, MOST_SHOWN = 1000, 60
@@ -35,7 +35,7 @@ def slices_of(name: str, cells: "pd.Series[Any]") -> dict[str, np.ndarray]:
         parts = rows_by_value(fifths(sizes)).values()
         found = {f"{sizes[rows].min():,.6g} to {sizes[rows].max():,.6g}": known[rows] for rows in parts}
     else:
-        keys = names.str.casefold().str.replace(r"^([+-]?\d+)\.0*$", r"\1", regex=True)
+        keys = names.str.casefold().str.replace(WHOLE_WITH_POINT, r"\1", regex=True)
         if (count := keys[~empty].nunique()) > MOST_SLICES:
             raise UserError(
                 f'by: "{name}" has {count:,} different values, and the limit is {MOST_SLICES:,} slices. '

@@ -21,7 +21,7 @@ from finetune.tables.rows import MOST_ROWS, load_rows
 INHERITED_OOF = "inherited-oof.csv"
 """Not called oof.csv, so that nothing blends or ranks a refit by another model's predictions."""
 
-_SCORES = ("cv", "folds", "targets", "baseline", "others", "thresholds", "selected_on_validation")
+CV_SCORES = ("cv", "folds", "targets", "baseline", "others", "thresholds", "selected_on_validation")
 
 
 class Predecessor:
@@ -99,7 +99,7 @@ class Predecessor:
             shutil.copyfile(source, temporary)
         origin = {"inherited": True, "inherited_from": record.get("inherited_from", name)}
         origin |= {"inherited_group": self.run.group} if self.run.group else {}
-        return {key: record[key] for key in _SCORES if key in record} | origin | added
+        return {key: record[key] for key in CV_SCORES if key in record} | origin | added
 
 
 def predecessor_of(config: Any) -> Predecessor | None:

@@ -98,13 +98,18 @@ def score_lines(run: Run) -> list[tuple[str, float | None]]:
     return scores
 
 
+def other_scores(record: Mapping[str, Any]) -> str:
+    """The related metrics of a metrics.json, as a phrase."""
+    return ", ".join(f"{name} {score:,.4f}" for name, score in record.get("others", {}).items() if score is not None)
+
+
 def show_results(run: Run) -> None:
     record = run.metrics
     if scores := score_lines(run):
         show_table(["", record["metric"]], [(name, "undefined" if score is None else score) for name, score in scores])
-    if others := [f"{name} {score:,.4f}" for name, score in record.get("others", {}).items() if score is not None]:
+    if others := other_scores(record):
         also = "Also inherited" if record.get("inherited") else "Also"
-        say(f"{also}: {', '.join(others)}.")
+        say(f"{also}: {others}.")
     if remark := whose_scores(record):
         say(remark)
     if record["selected_on_validation"]:

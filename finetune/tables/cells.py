@@ -19,6 +19,9 @@ MOST_CHARACTERS = 10_000_000
 
 TOO_LONG = f"over the limit of {MOST_CHARACTERS:,} characters for one text. Shorten it, or split it into several rows."
 
+WHOLE_WITH_POINT = r"^([+-]?\d+)\.0*$"
+"""A name such as 1.0, which is the same as the 1 in its first group."""
+
 # The type that pandas 3 calls str.
 _STRING: Any = (
     pd.api.types.pandas_dtype("string[pyarrow_numpy]")
@@ -69,7 +72,7 @@ class Piece:
     def names(self, name: str) -> Any:
         """A column of classes or categories as trimmed text, with "" for none. 1.0 and 1 are one name."""
         cells = pc.utf8_trim_whitespace(self.with_class_names(name).text(name))
-        return pc.replace_substring_regex(cells, r"^([+-]?\d+)\.0*$", r"\1")
+        return pc.replace_substring_regex(cells, WHOLE_WITH_POINT, r"\1")
 
     def with_class_names(self, name: str) -> "Piece":
         """With a column's class codes, if it has any, as their names. The code -1 is a hidden label."""

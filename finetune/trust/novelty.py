@@ -176,9 +176,10 @@ class Novelty:
     def fit(cls, rows: pd.DataFrame, data: Data, group: str | None, compares: bool) -> "Novelty | None":
         """None if the rows are all copies of one, so that none can be held out."""
         rows = _sample(rows, data)
+        units = unit_codes(rows, data, group)
         # Without a group that is much of the table, too few texts are left to stand for all of them.
-        apart = group and 3 * np.bincount(unit_codes(rows, data, group)).max() <= len(rows)
-        units = unit_codes(rows, data, group if apart else None)
+        if group and 3 * np.bincount(units).max() > len(rows):
+            units = unit_codes(rows, data, None)
         if not units.any():
             return None
         either = data.text if compares else data.swap
